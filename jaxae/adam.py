@@ -1,8 +1,10 @@
 """Minibatch solvers: Adam with its settings chosen from the data, or any optax optimizer."""
 
+import functools
 import math
 from typing import Any, ClassVar, NamedTuple, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -79,6 +81,9 @@ class Adam(struct.PyTreeNode):
     def start(self, params: Any) -> State:
         return State(params, self.transformation(1).init(params), jnp.int32(Status.FINISHED))
 
+    def solution(self, state: State) -> Any:
+        return state.params
+
     def advance(
         self,
         problem: Problem,
@@ -103,14 +108,47 @@ class Optax(Adam):
     coordinates: ClassVar[str] = "plain"
 
     def checked(self) -> Self:
-        if not isinstance(self.optimizer, optax.GradientTransformation):
+        if not is_optimizer(self.optimizer):
             raise ValueError("Optax needs an optimizer, as in Optax(optimizer=optax.sgd(0.1))")
         if self.learning_rate is not None:
             raise ValueError("Optax takes no learning_rate; give it to the optimizer")
         return super().checked().replace(learning_rate=None)
 
     def transformation(self, steps: Any) -> optax.GradientTransformation:
-        return self.optimizer
+        if isinstance(self.optimizer, optax.MultiSteps):
+            return optax.GradientTransformationExtraArgs(self.optimizer.init, self.optimizer.update)
+        return optax.with_extra_args_support(self.optimizer)
+
+    def start(self, params: Any) -> State:
+        """Refuses an optimizer that needs more than the loss and its gradient."""
+        try:
+            state, zero = super().start(params), jnp.zeros((), jax.tree.leaves(params)[0].dtype)
+            extras = {"value": zero, "grad": params, "value_fn": lambda _: zero}
+            update = functools.partial(self.transformation(1).update, **extras)
+            updates = jax.eval_shape(update, params, state.optimizer, params)[0]
+            chex.assert_trees_all_equal_shapes(updates, params)
+        except (TypeError, ValueError, AttributeError, AssertionError) as error:
+            name = self.optimizer.update.__qualname__.split(".")[0]
+            raise ValueError(
+                f"this optax optimizer ({name}) needs more than the weights, the loss and its "
+                f"gradient, as lookahead and dpsgd do ({error}); choose another"
+            ) from error
+        return state
+
+    def solution(self, state: State) -> Any:
+        """A schedule-free optimizer takes its gradients at one point, and answers with another."""
+        parts = jax.tree.leaves(state.optimizer, _is_schedule_free)
+        for part in filter(_is_schedule_free, parts):
+            return optax.contrib.schedule_free_eval_params(part, state.params)
+        return state.params
+
+
+def is_optimizer(value: Any) -> bool:
+    return isinstance(value, optax.GradientTransformation | optax.MultiSteps)
+
+
+def _is_schedule_free(state: Any) -> bool:
+    return isinstance(state, optax.contrib.ScheduleFreeState)
 
 
 @jit(HOT, donate_argnums=2)
@@ -122,10 +160,15 @@ def _run_block(
 
     def step(i: Array, carry: Any) -> Any:
         params, moments, losses = carry
-        model, pull_back = jax.vjp(problem.model, params)
-        value, gradient = problem.value_and_grad(model, [block.batch(i) for block in blocks])
-        gradient = jax.tree.map(lambda g: g * unit, pull_back(gradient)[0])
-        updates, moments = optimizer.update(gradient, moments, params)
+        batches = [block.batch(i) for block in blocks]
+
+        def loss(params: Any) -> Array:
+            return problem.loss(problem.model(params), problem.settings, batches, None)[0]
+
+        value, gradient = jax.value_and_grad(loss)(params)
+        gradient = jax.tree.map(lambda g: g * unit, gradient)
+        extras = {"value": value, "grad": gradient, "value_fn": loss}
+        updates, moments = optimizer.update(gradient, moments, params, **extras)
         return optax.apply_updates(params, updates), moments, losses.at[i].set(value)
 
     length = len(blocks[0].index)

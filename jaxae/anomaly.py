@@ -10,10 +10,9 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxae import checks, inference, rows, tasks
+from jaxae import checks, inference, rows
 from jaxae.adam import Adam
-from jaxae.cases import map_cases, require_trained
-from jaxae.compilation import ONCE, jit
+from jaxae.compilation import ONCE, jit, tracing
 from jaxae.coordinates import WIDEST_WHITENED
 from jaxae.history import History
 from jaxae.initialisation import init
@@ -30,13 +29,15 @@ class Detector(struct.PyTreeNode):
     """Autoencoders on a leading axis, which take rows as `(x − centre) / scale`.
 
     A member's `whitening` (a matrix, or beyond 2,048 features a diagonal) maps its residuals on
-    normal rows to uncorrelated ones, whose squared length has a median of 1.
+    normal rows to uncorrelated ones, whose squared length has a median of 1. Where float32 is
+    too coarse for a column's centre, the rest of it is in `remainder`, and is subtracted too.
     """
 
     centre: Array
     scale: Array
     ensemble: Stack
     whitening: Array
+    remainder: Array | None = None
 
 
 def fit_detector(
@@ -47,18 +48,31 @@ def fit_detector(
     solver: Solver = Adam(batch_size=128),
 ) -> tuple[Detector, History]:
     """Trains one autoencoder for each level of Gaussian noise on normal rows, in any units."""
-    x = rows.floats(rows.checked(x)[0])
+    table = checks.table(x)
+    rows.value_range(table, columns=getattr(x, "columns", None))
+    x, origin = _near_zero(table)
     if len(x) < 2 or np.ndim(levels) != 1 or not len(levels):
         raise ValueError(f"a detector needs 2 rows or more and a list of levels; got {len(x)} rows")
-    noise = jnp.asarray([checks.number("corruption", level) for level in levels])
+    noise = [checks.number("corruption", level) for level in levels]
     centre, scale, z = _scaled(x, x if len(x) <= SAMPLE_ROWS else rows.sample(x, SAMPLE_ROWS))
-    cases = jax.random.split(checks.key(key), len(noise)), noise
     sizes = tuple(checks.count("hidden", size) for size in np.atleast_1d(hidden))  # type: ignore[arg-type]
-    ensemble, whitening, history = map_cases(
-        _member, cases, (z, tasks.checked_solver(solver)), sizes
-    )
-    require_trained(history, "levels")
-    return Detector(centre, scale, ensemble, whitening), history
+    keys = jax.random.split(checks.key(key), len(noise))
+    members = [_member(*case, z, sizes, solver) for case in zip(keys, noise, strict=True)]
+    stack = jnp.stack if tracing(members) else lambda parts: jax.device_put(np.stack(parts))
+    ensemble, whitening, history = jax.tree.map(lambda *parts: stack(parts), *members)
+    if origin is None:
+        return Detector(centre, scale, ensemble, whitening), history
+    return Detector(jnp.asarray(origin), scale, ensemble, whitening, centre), history
+
+
+def _near_zero(x: Any) -> tuple[Any, np.ndarray | None]:
+    """`x` as floats, and the origin that was subtracted first if rounding would have blurred it."""
+    if not checks.is_tracer(x) and not np.can_cast(x.dtype, rows.floats(x[:1]).dtype):
+        low, middle, high = np.percentile(x[:: len(x) // SAMPLE_ROWS + 1], [1, 50, 99], 0)
+        if ((high > low) & (np.abs(middle) > 1000 * (high - low))).any():
+            origin = middle.astype(np.float32)
+            return rows.floats(np.subtract(x, origin, dtype=float)), origin
+    return rows.floats(x), None
 
 
 @jit(ONCE)
@@ -79,12 +93,19 @@ def _scaled(x: Array, sample: Array) -> tuple[Array, Array, Array]:
     return centre, scale, (jnp.clip(x, low, high) - centre) / scale
 
 
-def _member(case: Any, shared: Any, hidden: tuple[int, ...]) -> tuple[Stack, Array, History]:
-    (key, level), (z, solver) = case, shared
+def _member(
+    key: Array, level: float, z: Array, hidden: tuple[int, ...], solver: Solver
+) -> tuple[Stack, Array, History]:
     start = init(key, z, hidden, activation="silu", output="linear")
-    model, history = fit(key, start, z, Objective(level, "gaussian"), solver)
+    model, history = fit(key, start, z, Objective(level, "gaussian"), solver, progress=False)
+    sample = z if len(z) <= SAMPLE_ROWS else rows.sample(z, SAMPLE_ROWS)
+    return model, _whitening(model, sample), history
+
+
+@jit(ONCE)
+def _whitening(model: Stack, sample: Array) -> Array:
     with jax.default_matmul_precision("highest"):
-        r = _residual(model, z if len(z) <= SAMPLE_ROWS else rows.sample(z, SAMPLE_ROWS))
+        r = _residual(model, sample)
         ridge = 0.1 * (r**2).mean() + 1e-6
         if r.shape[1] <= WIDEST_WHITENED:  # the symmetric root keeps each feature in its place
             values, vectors = jnp.linalg.eigh(r.T @ r / len(r))
@@ -92,7 +113,7 @@ def _member(case: Any, shared: Any, hidden: tuple[int, ...]) -> tuple[Stack, Arr
         else:
             whitening = jax.lax.rsqrt((r**2).mean(0) + ridge)
         typical = jnp.median(_whitened_squares(whitening, r).sum(-1))
-    return model, whitening * jax.lax.rsqrt(jnp.maximum(typical, 1e-3)), history
+    return whitening * jax.lax.rsqrt(jnp.maximum(typical, 1e-3))
 
 
 def _residual(model: Model, x: Array) -> Array:
@@ -106,7 +127,8 @@ def _whitened_squares(whitening: Array, r: Array) -> Array:
 def _feature_scores(model: Model | Detector, x: Array) -> Array:
     if not isinstance(model, Detector):
         return _residual(model, x) ** 2
-    z = jnp.clip((x - model.centre) / model.scale, -1e9, 1e9)  # its square must stay finite
+    x = x - model.centre if model.remainder is None else x - model.centre - model.remainder
+    z = jnp.clip(x / model.scale, -1e9, 1e9)  # its square must stay finite
     each = jax.vmap(lambda member, whitening: _whitened_squares(whitening, _residual(member, z)))
     return each(model.ensemble, model.whitening).mean(0)
 
@@ -123,6 +145,12 @@ def anomaly_score(model: Model | Detector, x: Any, *, per_feature: bool = False)
     """
     width = len(model.centre if isinstance(model, Detector) else checks.model(model)[0].w)
     fn = _feature_scores if per_feature else _row_scores
+    if isinstance(model, Detector) and model.remainder is not None and not tracing(model, x):
+        array = checks.array(x)
+        checks.table(np.atleast_2d(array), width)
+        rows.value_range(np.atleast_2d(array), columns=getattr(x, "columns", None))
+        x = np.subtract(array, model.centre, dtype=float)  # before the rows are rounded
+        model = model.replace(centre=model.remainder, remainder=None)
     return inference.run(fn, model, x, width, chunk=SCORED_TOGETHER)
 
 

@@ -91,11 +91,35 @@ def _order(shape: tuple[int, int], run: int, seed: Array, *sizes: Any) -> Array:
     return jnp.where(place < n // run * run, moved, place).astype(jnp.int32)
 
 
-def flat_mesh(mesh: Any) -> Mesh | None:
-    """All the devices of a user's mesh, of any shape and axis types, along one Auto axis."""
+def auto_mesh(mesh: Any) -> Mesh | None:
+    """A user's mesh, of any shape and axis types, with every axis left to the compiler."""
     if mesh is not None and not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a Mesh, as from jax.make_mesh, got {type(mesh).__name__}")
-    return mesh and Mesh(mesh.devices.ravel(), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+    return mesh and Mesh(
+        mesh.devices, mesh.axis_names, axis_types=(jax.sharding.AxisType.Auto,) * mesh.devices.ndim
+    )
+
+
+def with_auto_axes(fn: Callable, *args: Any) -> Any:
+    """A traced `fn(*args)`, with the Explicit axes of a surrounding `jax.set_mesh` made Auto."""
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        fn = jax.sharding.auto_axes(fn, out_sharding=PartitionSpec())
+    return fn(*args)
+
+
+def replicated(tree: Any, mesh: Mesh | None) -> Any:
+    """`tree` on every device. Across processes, `device_put` would gather and compare it."""
+    whole = spread(mesh, None)
+
+    def place(leaf: Any) -> Array:
+        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            data = place(jax.random.key_data(leaf))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+        host = np.asarray(leaf)
+        return jax.make_array_from_callback(host.shape, whole, host.__getitem__)
+
+    local = whole is None or whole.is_fully_addressable
+    return jax.device_put(tree, whole) if local else jax.tree.map(place, tree)
 
 
 def mesh_of(x: Any) -> Mesh | None:
@@ -108,7 +132,7 @@ def spread(mesh: Mesh | None, axis: int | None) -> Any:
     """Split along `axis` over the mesh, or with None replicated. No mesh, no sharding."""
     if mesh is None:
         return None
-    spec = () if axis is None else (*[None] * axis, *mesh.axis_names)
+    spec = () if axis is None else (*[None] * axis, mesh.axis_names)
     return NamedSharding(mesh, PartitionSpec(*spec))
 
 
@@ -142,7 +166,9 @@ class Table:
         if not self.resident:
             return tuple(a if isinstance(a, np.ndarray) else np.asarray(a) for a in self.source)
         columns = tuple(a if checks.is_tracer(a) else rows.floats(a) for a in self.source)
-        return jax.device_put(columns, spread(self.mesh, None))
+        if self.traced:
+            return jax.device_put(rows.owned(columns), spread(self.mesh, None))
+        return replicated(columns, self.mesh)
 
     def _read(self, index: Any) -> tuple[Any, ...]:
         """Rows by index. With a mesh, each device is sent only its share of the last axis."""
@@ -192,7 +218,7 @@ class Table:
         add = functools.partial(_accumulate, fn, self.mesh)
         total = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like)
         if not self.traced:
-            total = jax.device_put(total, spread(self.mesh, None))
+            total = replicated(total, self.mesh)
             for chunk in self._kept_chunks or self._chunks():
                 # Waiting keeps the host from reading ahead without limit.
                 total = add(jax.block_until_ready(total), args, seed, *chunk)

@@ -1,5 +1,6 @@
 """Running one function on many independent cases, compiled once."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jaxae import rows
-from jaxae.batches import flat_mesh, spread
+from jaxae.batches import auto_mesh, replicated, spread, with_auto_axes
 from jaxae.compilation import HOT, jit, on_cpu, tracing
-from jaxae.history import History, Status
 
 MAX_TOGETHER = 64
 SMALL_BYTES = 2**21
@@ -27,7 +27,7 @@ def _run(fn: Callable, options: Any, vectorise: bool, mesh: Any, cases: Any, sha
 
     if mesh is None:
         return local(cases, shared)
-    split, whole = PartitionSpec(*mesh.axis_names), PartitionSpec()
+    split, whole = PartitionSpec(mesh.axis_names), PartitionSpec()
     sharded = jax.shard_map(
         local, mesh=mesh, in_specs=(split, whole), out_specs=split, check_vma=False
     )
@@ -42,33 +42,37 @@ def map_cases(
     Each device vmaps `chunk` cases at a time. By default that is as many as fit, but on a CPU
     one unless they are small: there `vmap` saves only each operation's overhead.
     """
-    mesh, count = flat_mesh(mesh), len(jax.tree.leaves(cases)[0])
+    mesh = auto_mesh(mesh)
+    if tracing(cases, shared):
+        return with_auto_axes(
+            lambda *args: _map_cases(fn, *args, options, mesh, chunk), *rows.owned((cases, shared))
+        )
+    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+        results = _map_cases(fn, cases, shared, options, mesh, chunk)
+    return jax.device_put(results)
+
+
+def _map_cases(fn: Callable, cases: Any, shared: Any, options: Any, mesh: Any, chunk: Any) -> Any:
+    count = len(jax.tree.leaves(cases)[0])
     devices = 1 if mesh is None else mesh.size
     each = math.ceil(count / devices)
     if tracing(cases, shared):
         size, vectorise = each * devices, not on_cpu()
     else:
-        shared = jax.device_put(shared, spread(mesh, None))  # once, for every case
+        shared = replicated(shared, mesh)  # once, for every case
         chunk = chunk or _fitting(fn, cases, shared, options)
         chunk = math.ceil(each / math.ceil(each / chunk))  # equal chunks waste the least padding
         size, vectorise = chunk * devices, chunk > 1
     parts = []
     for first in range(0, count, size):
         part = _take(cases, np.arange(first, first + size).clip(max=count - 1))
+        part = part if tracing(part, shared) else replicated(part, mesh)
         parts.append(_run(fn, options, vectorise, mesh, part, shared))
         if not tracing(parts[-1]):  # waiting lets Ctrl-C in, and frees the device's memory
             parts[-1] = jax.device_get(parts[-1])
     if tracing(parts):
         return jax.tree.map(lambda leaf: leaf[:count], parts[0])
-    return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts))
-
-
-def require_trained(history: History, name: str) -> None:
-    """Raises, as a single run would, if any case diverged."""
-    statuses = [] if tracing(history) else history.status.tolist()
-    if Status.DIVERGED in statuses:
-        index = statuses.index(Status.DIVERGED)
-        raise ValueError(f"training on {name}[{index}] {history.reason[index]}")
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)
 
 
 def _take(cases: Any, index: np.ndarray) -> Any:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +25,31 @@ def fingerprint(value: Any) -> Any:
         for _, part in rows.slices(value, max(1, rows.CHUNK_ENTRIES * len(value) // value.size)):
             checksum = zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data, checksum)
         return f"{value.dtype}{list(value.shape)} with checksum {checksum:08x}"
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not jax.tree_util.all_leaves([value]):
         return {"type": type(value).__name__} | fingerprint(vars(value))
     if isinstance(value, dict):
         return {name: fingerprint(part) for name, part in value.items()}
     if isinstance(value, tuple | list):
         return {str(i): fingerprint(part) for i, part in enumerate(value)}
-    if callable(value):  # a penalty or an optimizer: its name, and the settings that it closes over
-        cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
-        name = getattr(value, "__qualname__", type(value).__name__)
-        return {"function": name} | fingerprint([cell for cell in cells if cell is not value])
     plain = value is None or isinstance(value, str | int | float | np.generic)
-    return str(value) if plain else type(value).__name__
+    return str(value) if plain else "code"  # which `program` compares
+
+
+def program(fn: Callable, *args: Any) -> str:
+    """A checksum of what `fn(*args)` computes: its traced program, with its constants."""
+    with jax.default_matmul_precision("highest"):  # a run may be resumed at another precision
+        traced = jax.jit(lambda *args: fn(*args)).trace(*args)  # a new function is traced afresh
+    text = traced.lower().as_text() + str(fingerprint(list(map(_plain, traced.jaxpr.consts))))
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _plain(leaf: Any) -> Any:
+    """A random key as its bits, which NumPy can hold."""
+    return jax.random.key_data(leaf) if _is_key(leaf) else np.asarray(leaf)
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _difference(saved: Any, given: Any, name: str = "") -> str | None:
@@ -70,7 +84,11 @@ class Checkpoint:
                 "go back to those settings and data, or use another folder"
             )
         leaves, structure = jax.tree.flatten(state)
-        return jax.tree.unflatten(structure, [arrays[str(i)].copy() for i in range(len(leaves))])
+        saved = [arrays[str(i)].copy() for i in range(len(leaves))]
+        return structure.unflatten(
+            jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if _is_key(old) else new
+            for old, new in zip(leaves, saved, strict=True)
+        )
 
     def is_due(self) -> bool:
         return jax.process_index() == 0 and time.monotonic() >= self.due
@@ -80,5 +98,5 @@ class Checkpoint:
             return
         leaves = jax.block_until_ready(jax.tree.leaves(state))
         start = time.monotonic()
-        files.write(self.path, {str(i): leaf for i, leaf in enumerate(leaves)}, self.run)
+        files.write(self.path, {str(i): _plain(leaf) for i, leaf in enumerate(leaves)}, self.run)
         self.due = time.monotonic() + max(MIN_SECONDS, (time.monotonic() - start) / MAX_SHARE)

@@ -13,10 +13,10 @@ import numpy as np
 from jaxae import models
 from jaxae.noise import NOISES
 
-_FRACTION = (lambda v: 0 <= v < 1, "at least 0 and below 1")
-_OPEN_FRACTION = (lambda v: 0 < v < 1, "above 0 and below 1")
-_POSITIVE = (lambda v: 0 < v < math.inf, "above 0 and finite")
-_WEIGHT = (lambda v: 0 <= v < math.inf, "at least 0 and finite")
+_FRACTION = (lambda v: (v >= 0) & (v < 1), "at least 0 and below 1")
+_OPEN_FRACTION = (lambda v: (v > 0) & (v < 1), "above 0 and below 1")
+_POSITIVE = (lambda v: (v > 0) & (v < math.inf), "above 0 and finite")
+_WEIGHT = (lambda v: (v >= 0) & (v < math.inf), "at least 0 and finite")
 LIMITS = {
     **dict.fromkeys(["dropout", "label_smoothing"], _FRACTION),
     **dict.fromkeys(["sparsity", "false_positive_rate"], _OPEN_FRACTION),
@@ -36,7 +36,7 @@ def choice(name: str, value: Any, options: Collection[str]) -> None:
 
 
 def count(name: str, value: Any) -> int:
-    if is_tracer(value):
+    if isinstance(value, jax.Array):
         raise ValueError(f"{name} sets a shape, so it cannot be traced or swept; pass a plain int")
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}")
@@ -61,6 +61,15 @@ def settings(record: Any) -> Any:
     optional = {field.name for field in dataclasses.fields(record) if field.default is None}
     given = [name for name in values if values[name] is not None or name not in optional]
     return record.replace(**{name: number(name, values[name]) for name in given if name in LIMITS})
+
+
+def within_limits(record: Any) -> Any:
+    """Whether the settings would pass their checks. Traced ones cannot raise, so they give NaN."""
+    values = {name: value for name, value in vars(record).items() if value is not None}
+    allowed = [LIMITS[name][0](value) for name, value in values.items() if name in LIMITS]
+    if values.get("noise", "gaussian") != "gaussian":
+        allowed.append(values["corruption"] <= 1)
+    return jnp.array(allowed, bool).all()
 
 
 def corruption(level: Any, noise: str) -> None:
@@ -110,6 +119,9 @@ def array(x: Any, name: str = "x") -> Any:
         if is_tracer(x) and any((sharding := jax.typeof(x).sharding).spec):
             # Rows cannot be indexed along an Explicit axis, so each device gets them all, once.
             x = jax.sharding.reshard(x, sharding.update(spec=jax.sharding.PartitionSpec()))
+    elif hasattr(x, "detach"):  # PyTorch, whose tensors NumPy may be unable to reach or type
+        x = x.detach().cpu()
+        x = (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
     elif hasattr(x, "toarray"):
         raise ValueError(f"{name} is a sparse matrix; pass {name}.toarray()")
     elif isinstance(x, np.ma.MaskedArray):
@@ -170,6 +182,42 @@ def bad_entry(x: Any, name: str, gaps: bool, columns: Any = None, first_row: int
     return ValueError(f"{name} has {found} at {where}; drop or replace such entries{fix}")
 
 
+def float32_holds(x: Any, name: str, columns: Any = None) -> None:
+    """Refuses a column whose variation would be lost in rounding `x` to float32."""
+    kept = x.dtype == np.float64 and jax.dtypes.canonicalize_dtype(float) == np.float64
+    if is_tracer(x) or kept or np.can_cast(x.dtype, np.float32):
+        return
+    sample = np.ma.masked_invalid(np.asarray(x[:: len(x) // 256 + 1], float))
+    mean, std = sample.mean(0).filled(0), sample.std(0).filled(0)
+    step = np.abs(mean) * np.finfo(np.float32).eps
+    varies = std > 1e-6 * step  # by more than float64's own rounding
+    # A loss that is negligible beside the other columns' variation does no harm.
+    lost = (
+        varies & (16 * step > std) & (1000 * step > np.median(std[varies] if varies.any() else 0))
+    )
+    if lost.any():
+        i = lost.argmax()
+        raise ValueError(
+            f"column {i if columns is None else repr(columns[i])} of {name} varies by {std[i]:.3g} "
+            f"around {mean[i]:.6g}, which float32 would round away; subtract its mean first"
+        )
+
+
+def tied_scale(sample: Any, ends: Any, activation: str, output: str) -> None:
+    """One matrix cannot both keep bounded units in their range and undo the data's units."""
+    bounded = ("sigmoid", "tanh")
+    if is_tracer(sample) or is_tracer(ends[0]) or not {activation, output} & set(bounded):
+        return
+    # On the digits, such a layer explains 0.96 of the variance within these limits, then falls off.
+    spread = np.sqrt(np.nanvar(np.asarray(sample, float), 0).mean())
+    if spread > 2 or 0 < ends[1] - ends[0] < 0.2:
+        raise ValueError(
+            f"x ranges from {ends[0]:.6g} to {ends[1]:.6g}, but tied weights with "
+            f"{activation if activation in bounded else output} units only train at a scale near "
+            "1; scale x into [0, 1] or to unit variance, or use tied=False"
+        )
+
+
 def out_of_range(ends: Any, output: str) -> Any:
     low, high = models.RANGES.get(output, (-math.inf, math.inf))
     return (ends[0] < low - 1e-5) | (ends[1] > high + 1e-5)
@@ -181,7 +229,7 @@ def output_range(ends: Any, output: str) -> None:
         raise ValueError(
             f"x ranges from {ends[0]:.6g} to {ends[1]:.6g}, but a {output} output covers only "
             f"[{low}, {high}]; scale x into that range (8-bit images: x / 255), or use "
-            'output="linear" with error="squared"'
+            'output="linear" with error="squared" and tied=False'
         )
 
 
@@ -189,6 +237,11 @@ def labels(y: Any, rows: int, num_classes: int | None, name: str = "y") -> tuple
     """The labels as a vector, and the number of classes."""
     y = array(y, name)
     y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
+    if y.ndim == 2 and not is_tracer(y) and (np.count_nonzero(y, axis=1) != 1).any():
+        raise ValueError(
+            f"{name} has shape {y.shape} and is not one-hot, but a softmax head predicts one class "
+            "a row; for multi-label targets, fit one head for each column"
+        )
     if y.ndim != 1:
         raise ValueError(f"{name} must be [rows], got shape {y.shape}; for one-hot use argmax(1)")
     if len(y) != rows:

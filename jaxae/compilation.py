@@ -12,9 +12,7 @@ import jax
 from jaxae.checks import is_tracer
 
 # For programs that run once: these compile several times sooner, and run a little slower.
-ONCE: dict[str, Any] = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    ONCE["xla_cpu_use_fusion_emitters"] = False
+ONCE: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 # For inner loops: use AVX-512 where there is any.
 HOT = {"xla_cpu_prefer_vector_width": 512}
 # Trying out generated kernels for each product takes several times longer than compiling.
@@ -29,7 +27,23 @@ def tracing(*trees: Any) -> bool:
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return platform() == "cpu"
+
+
+def platform() -> str:
+    """Where programs run. `jax.default_backend` overlooks `jax.default_device`."""
+    device = jax.config.jax_default_device or jax.default_backend()
+    return device if isinstance(device, str) else device.platform
+
+
+@functools.cache
+def _is_known(name: str, value: Any) -> bool:
+    """XLA drops options from one release to the next, and refuses those that it does not know."""
+    try:
+        _probe.lower().compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def jit(cpu_options: dict[str, Any], **jit_options: Any) -> Callable[[Callable], Callable]:
@@ -37,16 +51,18 @@ def jit(cpu_options: dict[str, Any], **jit_options: Any) -> Callable[[Callable],
 
     def decorate(fn: Callable) -> Callable:
         plain = jax.jit(fn, **jit_options)
-        tuned = {
-            backend: jax.jit(fn, compiler_options=options, **jit_options)
-            for backend, options in (("cpu", cpu_options), ("gpu", _GPU))
-            if options
-        }
+
+        @functools.cache
+        def tuned(platform: str) -> Callable:
+            wanted = {"cpu": cpu_options, "gpu": _GPU}.get(platform, {})
+            options = {name: value for name, value in wanted.items() if _is_known(name, value)}
+            return jax.jit(fn, compiler_options=options, **jit_options) if options else plain
 
         @functools.wraps(fn)
         def call(*args: Any) -> Any:
-            program = tuned.get(jax.default_backend())
-            return (plain if program is None or tracing(args) else program)(*args)
+            where = platform()
+            bare = (where == "cpu" and not cpu_options) or tracing(args)
+            return (plain if bare else tuned(where))(*args)
 
         return call
 

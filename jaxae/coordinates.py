@@ -56,7 +56,7 @@ def moments(x: Array) -> tuple[Array, Array]:
     count = jnp.maximum(seen.sum(0), 1)
     mean = jnp.where(seen, x, 0).sum(0) / count
     std = jnp.sqrt((jnp.where(seen, x - mean, 0) ** 2).sum(0) / count)
-    varies = std > 1e-6 * jnp.abs(mean)
+    varies = std > 8 * jnp.finfo(x.dtype).eps * jnp.abs(mean)
     median = jnp.sort(jnp.where(varies, std, jnp.inf))[varies.sum() // 2]
     fallback = jnp.where(mean.any(), jnp.abs(mean).max(), 1)
     return mean, jnp.maximum(std, jnp.where(varies.any(), median, fallback))

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write(path: Path, arrays: dict[str, Any], description: Any) -> None:
@@ -39,7 +39,7 @@ def read(path: Path) -> tuple[dict[str, np.ndarray], Any]:
             if not {"jaxae", "format_version"} <= set(metadata):
                 raise ValueError("it has no jaxae header")
             version = int(metadata["format_version"])
-            if version == FORMAT_VERSION:
+            if 1 <= version <= FORMAT_VERSION:
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
                 return arrays, json.loads(metadata["jaxae"])
             if version < 1:

@@ -1,8 +1,13 @@
 """What a trainer reports."""
 
+import contextlib
+import contextvars
 import enum
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from flax import struct
 
@@ -15,6 +20,7 @@ class Status(enum.IntEnum):
     STOPPED_EARLY = 2
     LINE_SEARCH_FAILED = 3
     DIVERGED = 4
+    LEARNT_NOTHING = 5
 
 
 REASONS = {
@@ -25,6 +31,10 @@ REASONS = {
     Status.DIVERGED: (
         "diverged: the loss blew up; lower the learning rate, or rescale the data. "
         "Under jit, vmap or sweep, a plain call will name any mistake in the inputs"
+    ),
+    Status.LEARNT_NOTHING: (
+        "learnt nothing: it does no better than the mean of its targets; lower weight_decay and "
+        "the other penalties, scale the data, or train for longer"
     ),
 }
 
@@ -47,3 +57,30 @@ class History(struct.PyTreeNode):
     def reason(self) -> Any:
         """Why training stopped: a string, or a list of them for a vmapped run."""
         return np.array([REASONS[status] for status in Status])[np.asarray(self.status)].tolist()
+
+
+_overheard: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("", default=None)
+
+
+@contextlib.contextmanager
+def overhearing() -> Iterator[list[Any]]:
+    """Lists the traced status of each run in the block, whether or not its caller keeps it."""
+    token = _overheard.set(statuses := [])
+    try:
+        yield statuses
+    finally:
+        _overheard.reset(token)
+
+
+def announce(status: Any, name: str) -> None:
+    """Raises if a run diverged, and warns if it learnt nothing. `status` may have a case axis."""
+    if isinstance(status, jax.core.Tracer):
+        if (statuses := _overheard.get()) is not None:
+            statuses.append(status)
+        return
+    for bad in (Status.DIVERGED, Status.LEARNT_NOTHING):
+        if (cases := np.flatnonzero(np.asarray(status) == bad)).size:
+            message = f"training {name}{cases.tolist() if np.ndim(status) else ''} {REASONS[bad]}"
+            if bad == Status.DIVERGED:
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=4)

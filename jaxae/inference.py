@@ -49,7 +49,8 @@ def output(model: Any, x: Array) -> Array:
 
 
 def _predict(model: Classifier, x: Array) -> Array:
-    return output(model, x).argmax(-1)
+    scores = output(model, x)
+    return jnp.where(jnp.isnan(scores).any(-1), -1, scores.argmax(-1))
 
 
 def encode(model: Model | Classifier, x: Any) -> Array:
@@ -79,7 +80,7 @@ def logits(classifier: Classifier, x: Any) -> Array:
 
 
 def predict(classifier: Classifier, x: Any) -> Array:
-    """The most likely class of each row."""
+    """The most likely class of each row; −1 where the scores are NaN, as for a diverged model."""
     return _run_upwards(_predict, classifier, x, classifier=True)
 
 
@@ -103,7 +104,9 @@ def corrupt(key: Array, x: Any, level: Any, noise: str = "mask") -> Array:
     flat, ends = rows.checked(flat, gaps=noise == "missing")
     seed = seed_of(checks.key(key))
     if rows.on_accelerator(flat) or tracing(seed, flat, level):
-        return _corrupted(seed, rows.floats(flat), level, noise, ends).reshape(array.shape)
+        return _corrupted(seed, rows.owned(rows.floats(flat)), level, noise, ends).reshape(
+            array.shape
+        )
     whole = rows.padded(np.asarray(flat), rows.power_of_two(len(flat)))
     result = np.asarray(_corrupted(seed, whole, level, noise, ends))[: len(flat)]
     return jax.device_put(result.reshape(array.shape))
@@ -133,7 +136,7 @@ def loss_terms(
 ) -> dict[str, Array]:
     """Each weighted term of `loss`, by name, over all rows of `x`."""
     x, objective, ends = autoencoder_inputs(model, x, objective)
-    seed, args = seed_of(checks.key(key)), (model, objective, ends)
+    seed, args = seed_of(checks.key(key)), (rows.owned(model), objective, ends)
     table = Table((x,), models.widest(model), tracing(seed, x, args), None)
     biases = [encoder.b for encoder in models.encoders(model)]
     scalars = dict.fromkeys(objectives.TERMS, np.zeros((), biases[0].dtype))

@@ -49,11 +49,17 @@ def init(
     in ±√(6 / (in + out + 1)) and biases are zero. `gaps` allows NaN in `x`, for `noise="missing"`.
     """
     seed = noise.seed_of(checks.key(key))
-    x = rows.sample(rows.checked(x, gaps=gaps)[0], SAMPLE_ROWS)
+    x, ends = rows.checked(x, gaps=gaps)
+    means = rows.column_means(x) if gaps else None
+    x = rows.sample_with_gaps(x, SAMPLE_ROWS, means) if gaps else rows.sample(x, SAMPLE_ROWS)
     stack: list[Autoencoder] = []
     mirrored = ("sigmoid", "tanh", "relu", "silu")
     for depth, shape in enumerate(shapes(hidden, mirrored, tied, activation, output, k, start)):
-        x = stack[-1].encoder(jnp.nan_to_num(x)) if stack else x
+        if shape.tied and not depth:
+            checks.tied_scale(x, ends, shape.activation, shape.output)
+        if gaps and depth == 1:
+            x = jnp.where(jnp.isnan(x), means, x).astype(x.dtype)
+        x = stack[-1].encoder(x) if stack else x
         stack.append(
             layer(noise.derive(seed, depth), x, checks.number("sparsity", sparsity), shape)
         )
@@ -123,7 +129,7 @@ def layer(seed: Array, x: Array, sparsity: Any, shape: Shape) -> Autoencoder:
 
     mean, spread = moments(x)
     w = up / features**0.5 / spread[:, None]
-    if tied and output == "linear" and activation not in ("sigmoid", "tanh"):
+    if tied and output != "sigmoid" and activation not in ("sigmoid", "tanh"):
         w = up * (3 / max(features, hidden)) ** 0.5  # W Wᵀ must be of order 1 at any scale
     rest = _inverse(activation, jnp.asarray(sparsity if activation == "sigmoid" else 0, x.dtype))
     encoder = Dense(w, rest - mean @ w, activation, k)

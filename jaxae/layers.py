@@ -11,9 +11,9 @@ from jax import Array
 
 from jaxae import checks, inference, initialisation, models, objectives, rows, tasks
 from jaxae.adam import Adam
-from jaxae.cases import map_cases, require_trained
+from jaxae.cases import map_cases
 from jaxae.compilation import jit
-from jaxae.history import History
+from jaxae.history import History, announce
 from jaxae.models import Autoencoder, Model
 from jaxae.objectives import Objective
 from jaxae.tasks import Solver
@@ -35,7 +35,7 @@ def map_layers(fn: Callable[[Autoencoder, Array], Any], stack: Model, x: Any) ->
         groups[jax.tree.structure(layer), layer.encoder.w.shape].append(depth)
     results: dict[int, Any] = {}
     for depths in groups.values():
-        group = [(layers[depth], inputs[depth]) for depth in depths]
+        group = rows.owned([(layers[depth], inputs[depth]) for depth in depths])
         results.update(zip(depths, _together(fn, group), strict=True))
     return [results[depth] for depth in range(len(layers))]
 
@@ -93,8 +93,12 @@ def fit_layers(
     for i in range(0 if checks.is_tracer(xs) else len(xs)):
         ends = rows.checked(xs[i], name=f"xs[{i}]", gaps=objective.noise == "missing")[1]
         checks.output_range(ends, shape.output)
+        if objective.noise == "missing":
+            rows.column_means(xs[i])
+        if shape.tied:
+            checks.tied_scale(rows.sample(xs[i], 1024), ends, shape.activation, shape.output)
     cases = jax.random.split(checks.key(key), len(xs)), rows.floats(xs)
     options = hidden, tuple(sorted(init_options.items()))
     model, history = map_cases(_fit_layer, cases, (objective, solver, sparsity), options, mesh)
-    require_trained(history, "xs")
+    announce(history.status, "on xs")
     return model, history

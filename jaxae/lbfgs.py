@@ -70,6 +70,9 @@ class LBFGS(struct.PyTreeNode):
         memory = optax.scale_by_lbfgs(self.memory).init(zeros)
         return State(params, value, zeros, zeros, length, memory, *jnp.zeros(2, jnp.int32))
 
+    def solution(self, state: State) -> Any:
+        return state.params
+
     def advance(
         self,
         problem: Problem,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxae.batches import Table, spread
+from jaxae.batches import Table, replicated
 from jaxae.checkpoints import Checkpoint
 from jaxae.compilation import ONCE, jit
 from jaxae.history import History, Status
@@ -78,8 +78,8 @@ def minimise(
             return (state, best), Record(losses, unmeasured, _status(state.status, 0, 1))
 
         def validate() -> tuple[Best, Array]:
-            loss = held_out_loss(state.params)
-            return _keep_best(best, state.params, loss, validation.patience), loss
+            loss = held_out_loss(params := solver.solution(state))
+            return _keep_best(best, params, loss, validation.patience), loss
 
         best, loss = when((blocks - 1 - block) % period == 0, validate, (best, unmeasured))
         status = _status(state.status, best.misses, validation.patience)
@@ -97,11 +97,10 @@ def minimise(
             np.full(blocks, unmeasured),
             np.zeros(blocks, np.int32),
         )
-        where = spread(tables[0].mesh, None)
         carry = (state, best)
-        state, best = _drive(run_block, carry, records, plan, where, checkpoint, label)
+        state, best = _drive(run_block, carry, records, plan, tables[0].mesh, checkpoint, label)
     history = _history(records, plan.steps, problem.baseline, validation is not None)
-    return state.params if best is None else best.params, history
+    return solver.solution(state) if best is None else best.params, history
 
 
 def _drive(
@@ -109,7 +108,7 @@ def _drive(
     carry: Any,
     records: Record,
     plan: Plan,
-    where: Any,
+    mesh: Any,
     checkpoint: Checkpoint | None,
     label: str | None,
 ) -> Any:
@@ -123,7 +122,7 @@ def _drive(
             column[:] = values
         if not first:  # an unwritable folder should fail before any work is done
             checkpoint.save((carry, records, first))
-    carry = jax.device_put(carry, where)
+    carry = replicated(carry, mesh)
     pending: list[tuple[int, Record]] = []
     done = first = int(first)
 

@@ -84,8 +84,12 @@ def terms(
         errors = (output.activate(a) - x) ** 2 / 2
     else:
         errors = _softplus(a) - a * x  # −x log z − (1 − x) log(1 − z), for z = sigmoid(a)
+    # Traced values escape the checks. A mistake in them must not give a loss that looks fine.
+    mistaken = checks.out_of_range(ends, output.activation) | ~checks.within_limits(objective)
+    if any(encoder.activation != "sigmoid" for encoder in models.encoders(model)):
+        mistaken |= objective.sparsity_weight > 0
     return {
-        "reconstruction": batch.mean((weight * errors).sum(-1)),
+        "reconstruction": batch.mean((weight * errors).sum(-1)) * jnp.where(mistaken, jnp.nan, 1),
         "weight_decay": decay(objective.weight_decay, [layer.w for layer in models.stored(model)]),
         **jax.tree.map(lambda *layers: sum(layers), *penalties),
     }, means

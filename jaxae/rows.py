@@ -32,6 +32,11 @@ def fits_on_device(x: Any) -> bool:
     return 4 * x.size < device_bytes() // 4
 
 
+def owned(tree: Any) -> Any:
+    """`tree` with copies of its NumPy arrays. JAX reads them late, even in `jnp.array`."""
+    return jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, tree)
+
+
 def placed(x: Any) -> Any:
     """`x` on the accelerator if it fits, so that several stages send it only once."""
     return jnp.asarray(floats(x)) if isinstance(x, np.ndarray) and fits_on_device(x) else x
@@ -146,8 +151,29 @@ def checked(
     x: Any, width: int | None = None, name: str = "x", gaps: bool = False
 ) -> tuple[Any, Any]:
     """A user's data as an array [rows, width] of finite numbers, and its `value_range`."""
-    table = checks.table(x, width, name)
-    return table, value_range(table, name, gaps, getattr(x, "columns", None))
+    table, columns = checks.table(x, width, name), getattr(x, "columns", None)
+    ends = value_range(table, name, gaps, columns)
+    checks.float32_holds(table, name, columns)
+    return table, ends
+
+
+def column_means(x: Any) -> Any:
+    """Each column's mean over all the rows where it is not NaN. Refuses an empty column."""
+    if checks.is_tracer(x):
+        return jnp.nanmean(floats(x), 0)
+    total, count = np.zeros((2, x.shape[1]))
+    for _, part in slices(x, max(1, CHUNK_ENTRIES // x.shape[1])):
+        total += np.nansum(part, 0, float)
+        count += (~np.isnan(part)).sum(0)
+    if not count.all():
+        raise ValueError(f"column {count.argmin()} of x is NaN in every row; drop it")
+    return total / count
+
+
+def sample_with_gaps(x: Any, size: int, means: Any) -> Any:
+    """As `sample`, but a column whose few values it would miss holds their mean instead."""
+    rows = sample(x, size)
+    return jnp.where(jnp.isnan(rows).all(0), jnp.asarray(means, rows.dtype), rows)
 
 
 @jit({}, static_argnums=0)
@@ -167,10 +193,9 @@ def map_rows(fn: Callable, model: Any, x: Any, size: int = 0) -> Any:
     """`fn(model, x)`, `size` rows at a time, for an `fn` that treats each row by itself."""
     rows = len(x)
     size = size or (1 if rows == 1 else chunk_rows(rows, widest(model)))
-    if rows == size:
-        return _apply(fn, model, x if isinstance(x, jax.Array) else floats(x))
-    if on_accelerator(x) or tracing(model, x):
-        return _map_traced(fn, model, x if isinstance(x, jax.Array) else floats(x), size)
+    if rows == size or on_accelerator(x) or tracing(model, x):
+        model, x = owned((model, x if isinstance(x, jax.Array) else floats(x)))
+        return _apply(fn, model, x) if rows == size else _map_traced(fn, model, x, size)
     if rows < size:
         result = _apply(fn, model, padded(np.asarray(x), size))
         return jax.tree.map(lambda part: jax.device_put(np.asarray(part)[:rows]), result)

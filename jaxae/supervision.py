@@ -8,7 +8,7 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxae import models, noise
+from jaxae import checks, models, noise
 from jaxae.batches import Batch
 from jaxae.models import Classifier, static
 from jaxae.objectives import decay
@@ -40,7 +40,7 @@ def loss(
     value += decay(dials.weight_decay, [model.head.w])
     if dials.radius is not None:
         value += dials.consistency * _inconsistency(model, dials, ends, unlabelled or batch)
-    return value
+    return value * jnp.where(checks.within_limits(dials), 1, jnp.nan)
 
 
 def _inconsistency(model: Classifier, dials: Supervision, ends: Any, batch: Batch) -> Array:

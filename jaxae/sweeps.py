@@ -1,16 +1,20 @@
 """A grid of seeds and settings through any function of the trainers."""
 
+import collections
+import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxae import checks
 from jaxae.cases import map_cases
-from jaxae.history import History, Status
+from jaxae.history import History, Status, announce, overhearing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,10 +23,12 @@ class Sweep:
 
     - `settings`: each setting's value in each case, `seed` included.
     - `outputs`: what the function returned, with a leading axis over the cases.
+    - `failed`: whether any run inside each case diverged, whatever the function returned.
     """
 
     settings: dict[str, np.ndarray]
     outputs: Any
+    failed: np.ndarray | bool = False
 
     def __len__(self) -> int:
         return len(self.settings["seed"])
@@ -33,8 +39,8 @@ class Sweep:
 
     @property
     def diverged(self) -> np.ndarray:
-        """Whether each case holds a diverged history, or a value that is not finite."""
-        failed = np.zeros(len(self), bool)
+        """Whether a run in each case diverged, or it returned a value that is not finite."""
+        failed = np.zeros(len(self), bool) | self.failed
         for _, part in self._parts():
             if isinstance(part, History):
                 bad = np.asarray(part.status) == Status.DIVERGED
@@ -47,17 +53,22 @@ class Sweep:
         """Columns for a DataFrame: the settings, each scalar output, and `diverged`.
 
         A history gives its last training loss, as `loss`; later ones as `loss_2` and so on.
-        A diverged case shows NaN.
+        An output is named by its dict keys, or by `output` and its whole path if that name is a
+        setting's or another output's. A diverged case shows NaN.
         """
-        columns, diverged, histories = {}, self.diverged, itertools.count(1)
-        for path, part in self._parts():
+        scalars = [(p, part) for p, part in self._parts() if getattr(part, "ndim", None) == 1]
+        keys = [".".join(str(s.key) for s in path if hasattr(s, "key")) for path, _ in scalars]
+        diverged, columns = self.diverged, {}
+        uses = collections.Counter([*keys, *self.settings, "diverged", ""])
+        for name, (path, part) in zip(keys, scalars, strict=True):
+            whole = f"output {jax.tree_util.keystr(path, simple=True, separator='.')}".strip()
+            columns[name if uses[name] == 1 else whole] = np.asarray(part)
+        numbered = (f"loss_{i}".removesuffix("_1") for i in itertools.count(1))
+        free = (name for name in numbered if name not in uses)
+        for _, part in self._parts():
             if isinstance(part, History) and part.loss.ndim == 2:
-                name = f"loss_{next(histories)}".removesuffix("_1")
-                columns[name] = np.asarray(part.loss)[range(len(self)), np.asarray(part.steps) - 1]
-            elif getattr(part, "ndim", None) == 1:
-                keys = [str(step.key) for step in path if hasattr(step, "key")]
-                name = ".".join(keys) or jax.tree_util.keystr(path, simple=True, separator=".")
-                columns[name if keys else f"output {name}".strip()] = np.asarray(part)
+                last = np.asarray(part.steps) - 1
+                columns[next(free)] = np.asarray(part.loss)[range(len(self)), last]
         scores = {name: np.where(diverged, np.nan, values) for name, values in columns.items()}
         return scores | self.settings | {"diverged": diverged}
 
@@ -73,7 +84,14 @@ class Sweep:
 
 def _case(case: dict[str, Any], data: tuple[Any, ...], fn: Callable) -> Any:
     settings = {name: value for name, value in case.items() if name != "seed"}
-    return fn(jax.random.key(case["seed"]), *data, **settings)
+    with overhearing() as statuses:
+        outputs = fn(jax.random.key(case["seed"]), *data, **settings)
+    seen = jnp.zeros(len(Status), bool)
+    for status in statuses:
+        # A run under the function's own jit or vmap has left a tracer that can no longer be used.
+        with contextlib.suppress(jax.errors.UnexpectedTracerError):
+            seen |= (status.reshape(-1, 1) == jnp.arange(len(Status))).any(0)
+    return outputs, seen
 
 
 def sweep(
@@ -100,13 +118,22 @@ def sweep(
             raise ValueError(
                 f"{name} must be a list of numbers, got {values}; loop over anything else in Python"
             )
-        for value in values if name in checks.LIMITS else ():
-            checks.number(name, value)
     points = np.meshgrid(*axes.values(), indexing="ij")
     settings = {name: values.ravel() for name, values in zip(axes, points, strict=True)}
     data = tuple(
         checks.array(a) if hasattr(a, "__array__") and not isinstance(a, jax.Array) else a
         for a in data
     )
+    for i, array in enumerate(data):
+        if isinstance(array, np.ndarray) and array.ndim == 2 and array.size:
+            checks.float32_holds(array, f"data[{i}]")
     chunk = chunk if chunk is None else checks.count("chunk", chunk)
-    return Sweep(settings, map_cases(_case, settings, data, fn, mesh, chunk))
+    fn = fn.__wrapped__ if isinstance(fn, jax.stages.Wrapped) else fn  # type: ignore[attr-defined]
+    # Every limit is an interval, so the grid's two corners show the trainers any value past one.
+    for end in (np.min, np.max):
+        corner = {name: jax.device_put(end(values)) for name, values in axes.items()}
+        jax.eval_shape(functools.partial(_case, corner, fn=fn), data)
+    outputs, seen = map_cases(_case, settings, data, fn, mesh, chunk)
+    seen = np.asarray(seen)
+    announce(Status.LEARNT_NOTHING * seen[:, Status.LEARNT_NOTHING], "in the sweep's cases ")
+    return Sweep(settings, outputs, seen[:, Status.DIVERGED])

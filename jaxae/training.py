@@ -8,7 +8,8 @@ All take these keywords:
 - `progress`: whether to show a bar; by default, in a terminal or a notebook.
 
 A run that diverges raises `ValueError`. Under `jit` or `vmap`, where it cannot, its weights are
-NaN and `history.status` says so.
+NaN and `history.status` says so. A run that ends no better than a constant output warns, and has
+the status `LEARNT_NOTHING`.
 """
 
 from collections.abc import Sequence
@@ -85,7 +86,13 @@ def pretrain(
             ends = rows.value_range(x)
         checks.output_range(ends, shape.output)
         start = _resting(goal) if sparsity is None else checks.number("sparsity", sparsity)
-        layer = initialisation.layer(derive(seed, depth), rows.sample(x, SAMPLE_ROWS), start, shape)
+        if goal.noise == "missing":
+            sample = rows.sample_with_gaps(x, SAMPLE_ROWS, rows.column_means(x))
+        else:
+            sample = rows.sample(x, SAMPLE_ROWS)
+        if shape.tied and not depth:
+            checks.tied_scale(sample, ends, shape.activation, shape.output)
+        layer = initialisation.layer(derive(seed, depth), sample, start, shape)
         options = Options(f"layer {depth + 1}", mesh, checkpoint, progress)
         layer_seed = derive(seed, len(shapes) + depth)
         layer, history = tasks.train(layer_seed, layer, goal, ends, solver, [(x,)], options)
@@ -126,7 +133,8 @@ def fit_head(
     encoders = () if isinstance(stack, tuple) and not stack else checks.model(stack)
     count = len(checks.table(x, len(encoders[0].w) if encoders else None))
     y, classes = checks.labels(y, count, num_classes)
-    h = inference.encode(stack, x) if encoders else rows.checked(x)[0]
+    h = rows.checked(x)[0]
+    h = inference.encode(stack, h) if encoders else h
     dtype = rows.floats(np.empty(0, h.dtype)).dtype
     head = initialisation.head(derive(seed, 0), h.shape[1], classes, dtype)
     model = Classifier((), head if bias else head.replace(b=None))

@@ -5,6 +5,16 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
+import jaxae
+
+# For runs that are too short to learn, or are made not to.
+may_learn_nothing = pytest.mark.filterwarnings("ignore:.*learnt nothing")
+
+
+def unexplained(model, x):
+    error = np.asarray(jaxae.reconstruct(model, x)) - x
+    return (error**2).mean() / x.astype(float).var(0).mean()
+
 
 def assert_close(first, second, tolerance=1e-4):
     assert jax.tree.structure(first) == jax.tree.structure(second)

@@ -1,3 +1,6 @@
+import importlib
+import sys
+
 import jax
 import numpy as np
 import optax
@@ -101,6 +104,14 @@ def test_nnx_modules_match_train_and_stay_tied(key, classifier, x):
         step(module, optimizer)
     assert jaxae.loss(key, module.to_model(), x) < 0.8 * jaxae.loss(key, tied, x)
     assert_equal(module.to_model().fill, tied.fill)
+
+
+def test_an_nnx_that_does_not_import_is_explained(monkeypatch):
+    monkeypatch.delattr("flax.nnx", raising=False)
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    monkeypatch.delitem(sys.modules, "jaxae.nnx", raising=False)
+    with pytest.raises(ImportError, match="pip install -U flax"):
+        importlib.import_module("jaxae.nnx")
 
 
 def test_pictures_show_the_model(key, layer, x):

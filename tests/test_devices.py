@@ -1,3 +1,4 @@
+import functools
 import re
 import socket
 import subprocess
@@ -8,7 +9,7 @@ import jax.export
 import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from reference import assert_close
+from reference import assert_close, may_learn_nothing
 
 import jaxae
 from jaxae import LBFGS, Adam, Objective, adam, batches, rows
@@ -25,6 +26,7 @@ def mesh_of(count, kind=AxisType.Auto):
 @several_devices
 @SOLVERS
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@may_learn_nothing
 def test_a_mesh_gives_the_one_device_result(monkeypatch, key, layer, x, solver, kind):
     mesh, expected = mesh_of(3, kind), jaxae.fit(key, layer, x, OBJECTIVE, solver)
     assert_close(jaxae.fit(key, layer, x, OBJECTIVE, solver, mesh=mesh), expected, 1e-3)
@@ -62,6 +64,7 @@ def test_a_whole_pipeline_on_a_mesh(key, x, y):
     ("solver", "module", "name", "static"),
     [(Adam(steps=20), adam, "_run_block", ()), (LBFGS(1), batches, "_accumulate", (0, 1))],
 )
+@may_learn_nothing
 def test_a_step_exchanges_only_gradients_and_statistics(
     monkeypatch, key, layer, x, solver, module, name, static
 ):
@@ -74,6 +77,7 @@ def test_a_step_exchanges_only_gradients_and_statistics(
 
     monkeypatch.setattr(module, name, recording)
     jaxae.fit(key, layer, x, OBJECTIVE, solver, mesh=mesh_of(3))
+    assert programs
     for text in programs:
         assert not re.search("all-gather|all-to-all|collective-permute", text)
         reduced = " ".join(re.findall(r"= (.*?) all-reduce\(", text))
@@ -93,6 +97,20 @@ def test_sweeps_and_layers_spread_over_devices(key, x):
     assert_close(*(jaxae.fit_layers(key, xs, 8, solver=solver, mesh=m) for m in (mesh, None)), 1e-3)
 
 
+@several_devices
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sweeps_and_jitted_fits_inside_set_mesh(key, layer, x, kind):
+    def run(key, x, l1=0.0, mesh=None):
+        return jaxae.fit(key, layer, x, Objective(l1=l1), Adam(steps=20), mesh=mesh)
+
+    mesh, grid = jax.make_mesh((2, 2), ("a", "b"), (kind, kind)), {"l1": [0.0, 0.01]}
+    alone, swept = run(key, x), jaxae.sweep(run, grid, x).outputs
+    with jax.set_mesh(mesh):
+        assert_close(jaxae.sweep(run, grid, x, mesh=mesh).outputs, swept, 1e-3)
+        for given in (mesh, None):
+            assert_close(jax.jit(functools.partial(run, mesh=given))(key, x), alone, 1e-3)
+
+
 WORKER = """
 import sys, jax, numpy as np
 rank, address, folder = int(sys.argv[1]), *sys.argv[2:]
@@ -106,6 +124,12 @@ objective = jaxae.Objective(0.2, sparsity_weight=3.0, weight_decay=1e-3)
 solvers = jaxae.Adam(steps=20), jaxae.LBFGS(6)
 stack, _ = jaxae.pretrain(jax.random.key(0), x, (16, 16), objective, solvers, mesh=mesh)
 jaxae.save(f"{folder}/{rank}", stack)
+xs = np.stack([x, 1 - x])
+layers, _ = jaxae.fit_layers(jax.random.key(0), xs, 8, solver=solvers[0], mesh=mesh)
+jaxae.save(f"{folder}/layers-{rank}", layers)
+gappy = np.where(x > 0.9, np.nan, x.astype(float))
+sums = jaxae.sweep(lambda _, x, s: s * jax.numpy.nansum(x), {"s": [0.1, 0.2]}, gappy, mesh=mesh)
+np.testing.assert_allclose(sums.outputs, np.nansum(gappy) * np.array([0.1, 0.2]), 1e-5)
 """
 
 
@@ -122,7 +146,9 @@ def test_two_processes(tmp_path, key, x):
         for worker in workers:
             worker.kill()
     expected, _ = jaxae.pretrain(key, x, (16, 16), OBJECTIVE, (Adam(steps=20), LBFGS(6)))
+    layers, _ = jaxae.fit_layers(key, np.stack([x, 1 - x]), 8, solver=Adam(steps=20))
     for rank in "01":
+        assert_close(jaxae.load(tmp_path / f"layers-{rank}"), layers, 2e-3)
         assert_close(jaxae.load(tmp_path / rank), expected, 2e-3)
 
 

@@ -37,11 +37,39 @@ def test_each_case_of_a_sweep_equals_its_solo_run(compilations, x, y, chunk):
 
 @pytest.mark.parametrize(
     ("grid", "message"),
-    [({"sparsity": [0.1, 2]}, "sparsity must be"), ({"noise": ["mask"]}, "list of numbers")],
+    [
+        ({"sparsity": [0.1, 2]}, "sparsity must be"),
+        ({"l1": [0.1, np.nan, 1]}, "l1 must be"),
+        ({"corruption": [0.1, 30]}, "probability"),
+        ({"noise": ["mask"]}, "list of numbers"),
+    ],
 )
-def test_bad_grids(grid, message):
+def test_bad_grids(x, grid, message):
     with pytest.raises(ValueError, match=message):
-        jaxae.sweep(pipeline, grid)
+        jaxae.sweep(lambda key, x, **s: jaxae.pretrain(key, x, 16, Objective(**s)), grid, x)
+
+
+def test_no_column_of_the_table_hides_another(x):
+    def run(key, x, radius):
+        stack, histories = jaxae.pretrain(key, x, (16, 16), solver=SHORT)
+        layers = jaxae.map_layers(lambda layer, h: {"width": h.shape[1]}, stack, x)
+        return {"loss": 7, "radius": radius + 1, "diverged": 5}, layers, histories[0]
+
+    result = jaxae.sweep(run, {"radius": [0]}, x)
+    assert {name: values[0] for name, values in result.table().items()} == {
+        **{"loss": 7, "output 0.radius": 1, "output 0.diverged": 5},
+        **{"output 1.0.width": 64, "output 1.1.width": 16, "loss_2": result[0][2].loss[-1]},
+        **{"radius": 0, "seed": 0, "diverged": False},
+    }
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "jit"])
+def test_a_diverged_case_is_marked_whatever_it_returns(x, y, wrap):
+    def accuracy(key, x, y, rate):
+        return pipeline(key, x, y, 0.0, rate)["accuracy"]
+
+    table = jaxae.sweep(wrap(accuracy), {"rate": [0.01, 1e30]}, x, y).table()
+    assert table["diverged"].tolist() == np.isnan(table["output"]).tolist() == [False, True]
 
 
 def test_a_setting_that_sets_a_shape_cannot_be_swept(x):

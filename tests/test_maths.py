@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,9 +7,9 @@ import optax
 import pytest
 import reference
 from jax.flatten_util import ravel_pytree
-from reference import approx, assert_close
+from reference import approx, assert_close, may_learn_nothing
 from scipy import stats
-from scipy.special import expit
+from scipy.special import expit, log_softmax
 
 import jaxae
 from jaxae import Objective, rows
@@ -49,6 +51,7 @@ def test_chunked_loss_and_gradient_equal_the_reference(key, tied, error):
 
 
 @pytest.mark.usefixtures("float64", "small_chunks")
+@may_learn_nothing
 def test_lbfgs_steps_along_the_exact_gradient(key):
     model = jaxae.init(key, DATA, 4)
     objective = Objective(sparsity=0.2, sparsity_weight=3.0, weight_decay=0.01)
@@ -61,6 +64,7 @@ def test_lbfgs_steps_along_the_exact_gradient(key):
 
 
 @pytest.mark.usefixtures("float64")
+@may_learn_nothing
 def test_finetuning_loss_and_gradient_equal_the_reference(key):
     y = np.arange(len(DATA)) % 3
     model, _ = jaxae.fit_head(key, jaxae.init(key, DATA, (5, 4, 3)), DATA, y)
@@ -134,6 +138,7 @@ def test_own_penalty(key, layer, x):
 
 @pytest.mark.parametrize("bias", [-200.0, 200.0])
 @pytest.mark.parametrize("beta", [0.0, 3.0])
+@may_learn_nothing
 def test_dead_and_saturated_units_stay_finite(key, layer, x, bias, beta):
     stuck = layer.replace(encoder=layer.encoder.replace(b=jnp.full(16, bias)))
     objective = Objective(sparsity_weight=beta)
@@ -160,3 +165,35 @@ def test_gaussian_and_salt_and_pepper(key):
     noisy = np.asarray(jaxae.corrupt(key, x, 0.3, "salt_pepper"))
     shares = [(noisy == value).mean() for value in (x.min(), x.max(), x)]
     assert shares == pytest.approx([0.15, 0.15, 0.7], abs=0.003)
+
+
+def first_loss_and_gradient(key, model, x, y, steps=1, rate=1.0, **settings):
+    solver = jaxae.Optax(steps=steps, batch_size=len(x), optimizer=optax.sgd(rate))
+    moved, history = jaxae.finetune(key, model, x, y, solver, weight_decay=0, **settings)
+    return history.loss, jax.tree.map(np.subtract, model, moved)
+
+
+@may_learn_nothing
+def test_dropout_has_the_expected_loss_of_every_mask(key):
+    codes, w = np.float32([1, 2, 3]), np.float32([[1, -1], [0.5, 0], [-1, 0.3]])
+    encoder = jaxae.Dense(np.eye(3, dtype="f"), np.zeros(3, "f"), "linear")
+    model = jaxae.Classifier((encoder,), jaxae.Dense(w, np.zeros(2, "f"), "linear"))
+    kept = np.array(list(itertools.product([0, 1], repeat=3)))
+    chance = np.where(kept, 0.7, 0.3).prod(1)
+    expected = chance @ -log_softmax(kept * codes / 0.7 @ w, axis=1)[:, 0]
+    x, y = np.tile(codes, (4096, 1)), np.zeros(4096, int)
+    losses, _ = first_loss_and_gradient(key, model, x, y, 50, 0.0, dropout=0.3)
+    assert float(losses.mean()) == approx(expected, 0.005)
+
+
+@may_learn_nothing
+def test_the_consistency_term_equals_its_closed_form(key):
+    """A linear two-class model's worst step is along its weights; at p = ½ either sign will do."""
+    w, x = np.float32([[3, 0], [0, 4], [0, 0]]), np.float32([[4, 3, 1], [0, 0, 2]])
+    model = jaxae.Classifier((), jaxae.Dense(w, np.zeros(2, "f"), "linear"))
+    plain, _ = first_loss_and_gradient(key, model, x, [0, 1])
+    loss, gradient = first_loss_and_gradient(key, model, x, [0, 1], radius=0.3, consistency=2)
+    moved = expit(0.3 * 5)
+    assert float(loss[0] - plain[0]) == approx(-np.log(4 * moved * (1 - moved)), 1e-4)
+    # Along the weights themselves, only the term's gradient is left: the rows are orthogonal.
+    assert float((gradient.head.w * w).sum()) == approx(2 * (moved - 0.5) * 0.3 * 5, 1e-3)

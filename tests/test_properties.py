@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import assert_close, assert_equal
+from reference import assert_close, assert_equal, may_learn_nothing
 
 import jaxae
 from jaxae import LBFGS, Adam, Objective, rows
@@ -39,6 +39,7 @@ def problems(draw, counts):
 
 @settings(max_examples=8)
 @given(problems(st.integers(1, 40)), st.sampled_from([Adam(steps=60), LBFGS(10)]))
+@may_learn_nothing
 def test_training_is_finite_and_saves_equal(tmp_path_factory, key, problem, solver):
     x, model, objective = problem
     trained, history = jaxae.fit(key, model, x, objective, solver)

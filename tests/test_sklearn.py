@@ -41,6 +41,11 @@ def test_unlabelled_rows_reach_pretraining():
     classifier = AutoencoderClassifier(random_state=0).fit(X[::10], Y[::10], unlabelled=X)
     np.testing.assert_allclose(classifier.mean_, np.r_[X[::10], X].mean(0))
     assert classifier.score(X, Y) > 0.85
+    # The same columns, shuffled apart, give the same scaling but other features.
+    apart = X.apply(lambda column: column.sample(frac=1, random_state=len(column.name)).values)
+    other = AutoencoderClassifier(random_state=0).fit(X[::10], Y[::10], unlabelled=apart)
+    np.testing.assert_allclose((other.mean_, other.scale_), (classifier.mean_, classifier.scale_))
+    assert np.abs(other.model_.encoders[0].w - classifier.model_.encoders[0].w).mean() > 0.01
 
 
 def test_the_detectors_false_alarm_rate_holds_on_new_rows():

@@ -60,7 +60,7 @@ def test_a_failed_save_leaves_the_earlier_file(monkeypatch, tmp_path, layer, sta
     ("content", "message"),
     [
         (safetensors.numpy.save({"w": ROW}), "not from jaxae"),
-        (safetensors.numpy.save({}, {"jaxae": "{}", "format_version": "2"}), "newer.*upgrade"),
+        (safetensors.numpy.save({}, {"jaxae": "{}", "format_version": "3"}), "newer.*upgrade"),
         (safetensors.numpy.save({}, {"jaxae": "[]", "format_version": "1"}), "not a model"),
         (pickle.dumps(print), "not from jaxae"),
         ((2**62).to_bytes(8, "little") + b"{}", "damaged"),

@@ -2,7 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from reference import assert_close, assert_equal
+from reference import assert_close, assert_equal, may_learn_nothing
 
 import jaxae
 from jaxae import LBFGS, Adam, Objective, rows
@@ -38,6 +38,7 @@ def test_a_large_memmap_is_never_held_in_memory(on_disk, key, layer, x):
     assert_close(np.array(z[-len(x) :]), jaxae.reconstruct(layer, x))
 
 
+@may_learn_nothing
 def test_edits_to_a_copy_on_write_map_survive(on_disk, key, layer, x):
     data = on_disk(x, "c")
     data[:] = 1 - x

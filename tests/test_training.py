@@ -3,19 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from reference import approx, assert_close, assert_equal
+from reference import approx, assert_close, assert_equal, may_learn_nothing, unexplained
 
 import jaxae
 from jaxae import LBFGS, Adam, Objective, Status, batches, rows
 
 SPARSE = Objective(sparsity_weight=1.0, weight_decay=1e-3)
 SOLVERS = pytest.mark.parametrize("solver", [Adam(steps=70), LBFGS(8)], ids=["adam", "lbfgs"])
-
-
-def unexplained(model, x):
-    return ((np.asarray(jaxae.reconstruct(model, x)) - x) ** 2).mean() / x.astype(float).var(
-        0
-    ).mean()
 
 
 def accuracy(model, x, y):
@@ -186,6 +180,7 @@ def test_dead_top_k_units_are_reported_and_brought_back(key, x):
 
 
 @SOLVERS
+@may_learn_nothing
 def test_jit_and_vmap_equal_plain_calls(key, layer, x, solver):
     def run(key, x, decay):
         return jaxae.fit(key, layer, x, SPARSE.replace(weight_decay=decay, corruption=0.1), solver)
@@ -198,6 +193,7 @@ def test_jit_and_vmap_equal_plain_calls(key, layer, x, solver):
 
 
 @SOLVERS
+@may_learn_nothing
 def test_new_numbers_compile_nothing(compilations, key, layer, x, solver):
     jaxae.fit(key, layer, x, Objective(l1=0.0), solver)
     other = solver.replace(steps=90)
@@ -231,3 +227,41 @@ def test_progress_bar(capsys, key, layer, x):
     assert not capsys.readouterr().err
     jaxae.fit(key, layer, x, progress=True)
     assert "2000/2000" in capsys.readouterr().err
+
+
+def _plateau():
+    return optax.chain(optax.adam(0.02), optax.contrib.reduce_on_plateau(patience=50))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [optax.lbfgs(), optax.polyak_sgd(5.0), _plateau(), optax.MultiSteps(optax.adam(0.02), 2)],
+    ids=["lbfgs", "polyak", "plateau", "multi-steps"],
+)
+def test_optimizers_that_need_the_loss_or_wrap_another(key, layer, x, optimizer):
+    solver = jaxae.Optax(steps=300, batch_size=len(x), optimizer=optimizer)
+    assert unexplained(jaxae.fit(key, layer, x, solver=solver)[0], x) < 0.4
+
+
+def test_a_schedule_free_optimizer_returns_its_averaged_weights(key, layer, x):
+    optimizer = optax.contrib.schedule_free_adamw(0.05)
+
+    @jax.jit
+    def step(model, state):
+        updates, state = optimizer.update(jax.grad(jaxae.loss, 1)(key, model, x), state, model)
+        return optax.apply_updates(model, updates), state
+
+    model, state = layer, optimizer.init(layer)
+    for _ in range(20):
+        model, state = step(model, state)
+    solver = jaxae.Optax(steps=20, batch_size=len(x), optimizer=optimizer)
+    expected = optax.contrib.schedule_free_eval_params(state, model)
+    assert_close(jaxae.fit(key, layer, x, solver=solver)[0], expected, 2e-3)
+    assert np.abs(model.decoder.w - expected.decoder.w).max() > 0.02
+
+
+def test_optimizers_that_need_more_are_refused_by_name(key, layer, x):
+    with pytest.raises(ValueError, match=r"optimizer \(lookahead\)"):
+        jaxae.fit(key, layer, x, solver=optax.lookahead(optax.sgd(0.1), 5, 0.5))
+    with pytest.raises(ValueError, match="dpsgd"):
+        jaxae.fit(key, layer, x, solver=optax.contrib.dpsgd(0.1, 1.0, 1.0, 0))

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from mutations import mutations
 
 from jaxae import datasets
+from jaxae.datasets import downloads
 
 IMAGES = np.random.default_rng(0).integers(0, 128, (20, 3, 4)).astype("u1")
 LABELS = (np.arange(20) % 2).astype("u1")
@@ -121,7 +122,7 @@ def test_mutated_files_load_rightly_or_are_refused(tmp_path, form):
 
 def test_download_once_with_checksums(monkeypatch, tmp_path):
     (remote := tmp_path / "remote").mkdir()
-    files = [write_folder(remote) / name for name in datasets._FILES]
+    files = [write_folder(remote) / name for name in downloads.FILES]
     checksums = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=remote)
     monkeypatch.setenv("JAXAE_DATA", str(tmp_path / "cache"))
@@ -129,7 +130,7 @@ def test_download_once_with_checksums(monkeypatch, tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         url = f"http://127.0.0.1:{server.server_port}/"
         sources = {"mnist": (url, *checksums), "fashion-mnist": (url, *checksums[::-1])}
-        monkeypatch.setattr(datasets, "_DOWNLOADS", sources)
+        monkeypatch.setattr(downloads, "SOURCES", sources)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         np.testing.assert_array_equal(datasets.load("mnist").x, ROWS / 255)
         with pytest.raises(ValueError, match="wrong checksum"):

@@ -1,0 +1,81 @@
+"""From a name or a path to training and test rows."""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+
+from jaxae import checks, rows
+from jaxae.datasets import downloads
+from jaxae.datasets.folders import read_folder
+from jaxae.datasets.formats import read_npz
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Float32 rows and integer labels.
+
+    `image_shape` is None for a table. `held_out` is true when the source had no test split, so
+    that a fifth of each class was set aside as one.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+    image_shape: tuple[int, ...] | None
+    held_out: bool = False
+
+
+def load(name_or_path: str | os.PathLike = "digits") -> Dataset:
+    """Loads `"digits"`, `"mnist"`, `"fashion-mnist"`, a folder of idx files, or an `.npz` file.
+
+    An `.npz` holds `x_train`, `y_train`, `x_test` and `y_test`, or just `x` and `y`, in either
+    case of letters. 8-bit images are divided by 255. Downloads are kept in the user's cache
+    folder, or in `$JAXAE_DATA`.
+    """
+    path = Path(name_or_path).expanduser()
+    if name_or_path == "digits":
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        return _dataset(digits.images / 16, digits.target)
+    if name_or_path in downloads.SOURCES:
+        path = downloads.download(str(name_or_path))
+    if path.is_dir():
+        return _dataset(*read_folder(path))
+    if path.is_file():
+        return _dataset(*read_npz(path))
+    raise ValueError(
+        f"unknown data set {str(name_or_path)!r}; give digits, {', '.join(downloads.SOURCES)}, "
+        "or the path of an existing folder of idx files or .npz file"
+    )
+
+
+def _dataset(x: np.ndarray, y: np.ndarray, *test: np.ndarray) -> Dataset:
+    image_shape = x.shape[1:] if x.ndim > 2 else None
+    if test and test[0].shape[1:] != x.shape[1:]:
+        raise ValueError(f"training rows have shape {x.shape[1:]}, test rows {test[0].shape[1:]}")
+    # Both splits are scaled alike, by what the training rows are.
+    eight_bit = x.dtype == np.uint8 or (
+        image_shape and x.dtype.kind in "iu" and x.size and x.min() >= 0 and 127 < x.max() <= 255
+    )
+
+    def prepared(x: np.ndarray, y: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+        flat = x.reshape(len(x), math.prod(x.shape[1:])) if x.ndim else x
+        x = rows.checked(flat, name=f"{name} x")[0].astype(np.float32)
+        if eight_bit:
+            x /= 255
+        return x, checks.labels(y, len(x), 2**24, f"{name} y")[0].astype(np.int32)
+
+    x, y = prepared(x, y, "training")
+    if test:
+        return Dataset(x, y, *prepared(test[0], test[1], "test"), image_shape)
+    order = np.random.default_rng(0).permutation(len(x))
+    is_test = np.zeros(len(x), bool)
+    is_test[order[np.argsort(y[order], kind="stable")][4::5]] = True
+    if not is_test.any():
+        raise ValueError(f"{len(x)} rows are too few to hold out a test split; give at least 5")
+    return Dataset(x[~is_test], y[~is_test], x[is_test], y[is_test], image_shape, held_out=True)

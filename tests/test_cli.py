@@ -48,6 +48,14 @@ def test_recipes_on_a_table_in_its_own_units(tmp_path, digits, recipe):
     assert (jaxae.predict(model, (digits.x_test - 3) * scales) == digits.y_test).mean() > 0.93
 
 
+def test_the_saved_model_takes_the_rows_of_an_eight_bit_table(tmp_path, digits):
+    x, x_test = ((16 * part).astype("uint8") for part in (digits.x, digits.x_test))
+    np.savez("table.npz", x=x, y=digits.y, x_test=x_test, y_test=digits.y_test)
+    assert main(["train", "table.npz", "--hidden", "40", "--out", "out"]) == 0
+    predicted = np.asarray(jaxae.predict(jaxae.load("out/model.safetensors"), x_test))
+    assert (predicted == digits.y_test).mean() == metrics(tmp_path / "out")["test_accuracy"] > 0.93
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

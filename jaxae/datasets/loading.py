@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxae import checks, rows
-from jaxae.datasets import downloads
+from jaxae.datasets import downloads, units
 from jaxae.datasets.folders import read_folder
 from jaxae.datasets.formats import read_npz
 
@@ -33,8 +33,11 @@ def load(name_or_path: str | os.PathLike = "digits") -> Dataset:
     """Loads `"digits"`, `"mnist"`, `"fashion-mnist"`, a folder of idx files, or an `.npz` file.
 
     An `.npz` holds `x_train`, `y_train`, `x_test` and `y_test`, or just `x` and `y`, in either
-    case of letters. 8-bit images are divided by 255. Downloads are kept in the user's cache
-    folder, or in `$JAXAE_DATA`.
+    case of letters. Downloads are kept in the user's cache folder, or in `$JAXAE_DATA`.
+
+    A table (a 2-D array) keeps its own units. 8-bit images are divided by 255, and so are images
+    from 0 to 255 whose training or test counterparts are 8-bit or already in [0, 1]; any other
+    mix with 8-bit images is refused.
     """
     path = Path(name_or_path).expanduser()
     if name_or_path == "digits":
@@ -54,25 +57,26 @@ def load(name_or_path: str | os.PathLike = "digits") -> Dataset:
     )
 
 
+def _checked(x: np.ndarray, y: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+    flat = x.reshape(len(x), math.prod(x.shape[1:])) if x.ndim else x
+    x = rows.checked(flat, name=f"{name} x")[0]
+    return x, checks.labels(y, len(x), 2**24, f"{name} y")[0].astype(np.int32)
+
+
+def _divided(x: np.ndarray, divisor: int) -> np.ndarray:
+    return np.divide(x, divisor, dtype=np.float32)
+
+
 def _dataset(x: np.ndarray, y: np.ndarray, *test: np.ndarray) -> Dataset:
     image_shape = x.shape[1:] if x.ndim > 2 else None
     if test and test[0].shape[1:] != x.shape[1:]:
         raise ValueError(f"training rows have shape {x.shape[1:]}, test rows {test[0].shape[1:]}")
-    # Both splits are scaled alike, by what the training rows are.
-    eight_bit = x.dtype == np.uint8 or (
-        image_shape and x.dtype.kind in "iu" and x.size and x.min() >= 0 and 127 < x.max() <= 255
-    )
-
-    def prepared(x: np.ndarray, y: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
-        flat = x.reshape(len(x), math.prod(x.shape[1:])) if x.ndim else x
-        x = rows.checked(flat, name=f"{name} x")[0].astype(np.float32)
-        if eight_bit:
-            x /= 255
-        return x, checks.labels(y, len(x), 2**24, f"{name} y")[0].astype(np.int32)
-
-    x, y = prepared(x, y, "training")
+    x, y = _checked(x, y, "training")
+    x_test, y_test = _checked(test[0], test[1], "test") if test else (x, y)
+    divisor, test_divisor = units.pixel_divisors(x, x_test) if image_shape else (1, 1)
+    x = _divided(x, divisor)
     if test:
-        return Dataset(x, y, *prepared(test[0], test[1], "test"), image_shape)
+        return Dataset(x, y, _divided(x_test, test_divisor), y_test, image_shape)
     order = np.random.default_rng(0).permutation(len(x))
     is_test = np.zeros(len(x), bool)
     is_test[order[np.argsort(y[order], kind="stable")][4::5]] = True

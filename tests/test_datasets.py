@@ -200,3 +200,41 @@ def test_images_in_unclear_units_are_refused(tmp_path, pair):
     for train, test in (pair, pair[::-1]):
         with pytest.raises(ValueError, match=rf"are {train.dtype} from.*are {test.dtype} from"):
             load_arrays(tmp_path, train, test)
+
+
+STEPS = np.arange(20)
+
+
+def with_column(column):
+    table = ROWS.astype(column.dtype)
+    table[:, 5] = column
+    return table
+
+
+@pytest.mark.parametrize(
+    "column", [1.7e9 + STEPS / 4, 1_700_000_000 + STEPS, -(2**60) - STEPS, 1 + 1e-9 * STEPS]
+)
+def test_a_column_that_float32_would_flatten_is_refused(tmp_path, column):
+    with pytest.raises(ValueError, match=r"column 5 of training x.*subtract its offset"):
+        load_arrays(tmp_path, with_column(column), ROWS)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        1.7e9 + STEPS**5 * 4.0,  # months, though some rows are seconds apart
+        np.full(20, 1_700_000_001),
+        np.where(LABELS, 0.1 + 0.2, 0.3),
+        2000 + STEPS,
+    ],
+)
+def test_a_column_that_float32_holds_is_kept(tmp_path, column):
+    data = load_arrays(tmp_path, with_column(column), ROWS)
+    np.testing.assert_array_equal(data.x[:, 5], column.astype("f"))
+
+
+def test_images_are_judged_by_all_their_pixels(tmp_path):
+    with pytest.raises(ValueError, match=r"training pixels.*subtract its offset"):
+        load_arrays(tmp_path, IMAGES + 1.7e9, IMAGES + 1.7e9)
+    images = with_column(1 + 1e-9 * STEPS).reshape(IMAGES.shape)
+    assert load_arrays(tmp_path, images, images).image_shape == (3, 4)

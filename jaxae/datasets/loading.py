@@ -35,9 +35,10 @@ def load(name_or_path: str | os.PathLike = "digits") -> Dataset:
     An `.npz` holds `x_train`, `y_train`, `x_test` and `y_test`, or just `x` and `y`, in either
     case of letters. Downloads are kept in the user's cache folder, or in `$JAXAE_DATA`.
 
-    A table (a 2-D array) keeps its own units. 8-bit images are divided by 255, and so are images
-    from 0 to 255 whose training or test counterparts are 8-bit or already in [0, 1]; any other
-    mix with 8-bit images is refused.
+    A table (a 2-D array) keeps its own units. A column whose variation float32 would lose, such as
+    a timestamp that spans minutes, is refused: subtract its offset. 8-bit images are divided by
+    255, and so are images from 0 to 255 whose training or test counterparts are 8-bit or already
+    in [0, 1]; any other mix with 8-bit images is refused.
     """
     path = Path(name_or_path).expanduser()
     if name_or_path == "digits":
@@ -73,6 +74,10 @@ def _dataset(x: np.ndarray, y: np.ndarray, *test: np.ndarray) -> Dataset:
         raise ValueError(f"training rows have shape {x.shape[1:]}, test rows {test[0].shape[1:]}")
     x, y = _checked(x, y, "training")
     x_test, y_test = _checked(test[0], test[1], "test") if test else (x, y)
+    if image_shape:  # pixels share one scale, so a single flat pixel is no loss
+        units.float32_holds(x.reshape(-1, 1), "the training pixels")
+    else:
+        units.float32_holds(x, "training x")
     divisor, test_divisor = units.pixel_divisors(x, x_test) if image_shape else (1, 1)
     x = _divided(x, divisor)
     if test:

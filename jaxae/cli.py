@@ -44,8 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxae", description=jaxae.__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     add = commands.add_parser("train", help="pretrain, add a softmax head, fine-tune").add_argument
-    sources = "digits (the default), mnist, fashion-mnist, a folder of idx files, or an .npz"
+    sources = "digits (the default), mnist, fashion-mnist, a folder of data files, or an .npz"
     add("data", nargs="?", default="digits", metavar="DATA", help=sources)
+    add("--split", metavar="NAME", help="one of several sets in a folder, such as EMNIST's letters")
     add("--recipe", default="sparse", choices=recipes.RECIPES, help="default: sparse")
     add(
         "--out",
@@ -68,7 +69,9 @@ def _folder(args: argparse.Namespace) -> Path:
     if args.out is None:
         if args.resume:
             raise ValueError("--resume needs --out, the folder of the interrupted run")
-        names = (f"{Path(args.data).stem}-{args.recipe}-{i}" for i in itertools.count(1))
+        names = (
+            f"{args.split or Path(args.data).stem}-{args.recipe}-{i}" for i in itertools.count(1)
+        )
         folder = next(path for name in names if not (path := Path("runs", name)).exists())
     else:
         folder = args.out.expanduser()
@@ -104,7 +107,7 @@ def _draw(
 def _train(args: argparse.Namespace) -> None:
     if not 0 <= args.seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, got {args.seed}")
-    data = datasets.load(args.data)
+    data = datasets.load(args.data, split=args.split)
     recipe = recipes.RECIPES[args.recipe](data)
     dials = {
         n: v for n, v in vars(args).items() if n in (*DIALS, "noise", "error") and v is not None
@@ -128,6 +131,7 @@ def _train(args: argparse.Namespace) -> None:
     jaxae.save(folder / "model.safetensors", result.model)
     _draw(folder, data, result, recipe.objective)
     settings = {"data": args.data, "recipe": args.recipe, "seed": args.seed, "hidden": hidden}
+    settings |= {"split": args.split} if args.split else {}
     metrics = result.metrics | settings | dials | {"test_rows_held_out": data.held_out}
     partial = checkpoints / "metrics.json"  # its arrival marks the run as finished
     partial.write_text(json.dumps(metrics, indent=2) + "\n")

@@ -65,6 +65,8 @@ def test_the_saved_model_takes_the_rows_of_an_eight_bit_table(tmp_path, digits):
         (["--recipe", "denoising", "--sparsity-weight", "3"], "needs sigmoid units"),
         (["--out", "file/inside"], "cannot write to"),
         (["--resume"], "needs --out"),
+        (["--split", "letters"], "digits is one set"),
+        ([".", "--split", "letters"], "has no split 'letters'"),
     ],
 )
 def test_errors_are_one_line_and_leave_nothing_behind(tmp_path, capsys, arguments, message):

@@ -1,5 +1,6 @@
 """Readers of idx and .npz files that do not trust a header."""
 
+import contextlib
 import gzip
 import io
 import math
@@ -7,6 +8,7 @@ import struct
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -60,21 +62,39 @@ def _read_npy(file: IO[bytes]) -> np.ndarray:
     return _read_body(file, shape, dtype).reshape(shape, order="F" if fortran else "C")
 
 
-def read_npz(path: Path) -> list[np.ndarray]:
-    layouts = [["x_train", "y_train", "x_test", "y_test"], ["x", "y", "x_test", "y_test"]]
-    layouts += [["train_images", "train_labels", "test_images", "test_labels"]]
+@contextlib.contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-            for layout in layouts:
-                names = layout if set(layout[2:]) & set(members) else layout[:2]
-                if set(names) <= set(members):
-                    return [_read_npy(archive.open(members[name])) for name in names]
+            yield archive
     except (*_DAMAGE, RuntimeError, SyntaxError, tokenize.TokenError) as error:
         raise ValueError(
             f"{path} is truncated or not an .npz file: {error}; "
             "give a file from np.savez, or a folder of idx files"
         ) from None
+
+
+def read_npz(path: Path) -> list[np.ndarray]:
+    """Training rows and labels, then test rows and labels if there are any."""
+    layouts = [["x_train", "y_train", "x_test", "y_test"], ["x", "y", "x_test", "y_test"]]
+    layouts += [["train_images", "train_labels", "test_images", "test_labels"]]
+    with _archive(path) as archive:
+        members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+        for layout in layouts:
+            names = layout if set(layout[2:]) & set(members) else layout[:2]
+            if set(names) <= set(members):
+                return [_read_npy(archive.open(members[name])) for name in names]
+    hint = "; if each array has its own file, give their folder" if len(members) == 1 else ""
     raise ValueError(
-        f"{path} holds {list(members)}; it needs x_train, y_train, x_test and y_test, or x and y"
+        f"{path} holds {list(members)}; "
+        f"it needs x_train, y_train, x_test and y_test, or x and y{hint}"
     )
+
+
+def read_sole_array(path: Path) -> np.ndarray:
+    """The array of an .npz file that holds just one."""
+    with _archive(path) as archive:
+        names = archive.namelist()
+        if len(names) == 1:
+            return _read_npy(archive.open(names[0]))
+    raise ValueError(f"{path} holds {len(names)} arrays; each .npz file in a folder must hold one")

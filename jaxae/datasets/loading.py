@@ -29,8 +29,13 @@ class Dataset:
     held_out: bool = False
 
 
-def load(name_or_path: str | os.PathLike = "digits") -> Dataset:
-    """Loads `"digits"`, `"mnist"`, `"fashion-mnist"`, a folder of idx files, or an `.npz` file.
+def load(name_or_path: str | os.PathLike = "digits", *, split: str | None = None) -> Dataset:
+    """Loads `"digits"`, `"mnist"`, `"fashion-mnist"`, a folder of data files, or an `.npz` file.
+
+    A folder holds idx files, as MNIST, QMNIST and EMNIST come, or an `.npz` for each array, as
+    KMNIST does. If it holds several sets, `split` picks one by the start of its file names, such as
+    `"k49"`, or `"letters"` for `emnist-letters-*`. EMNIST's images are turned upright. Labels are
+    never renumbered, so they match a mapping file: EMNIST's letters are 1 to 26.
 
     An `.npz` holds `x_train`, `y_train`, `x_test` and `y_test`, or just `x` and `y`, in either
     case of letters. Downloads are kept in the user's cache folder, or in `$JAXAE_DATA`.
@@ -41,6 +46,9 @@ def load(name_or_path: str | os.PathLike = "digits") -> Dataset:
     in [0, 1]; any other mix with 8-bit images is refused.
     """
     path = Path(name_or_path).expanduser()
+    is_named = name_or_path in ("digits", *downloads.SOURCES)
+    if split is not None and (is_named or path.is_file()):
+        raise ValueError(f"split picks a set in a folder, but {name_or_path} is one set; omit it")
     if name_or_path == "digits":
         from sklearn.datasets import load_digits
 
@@ -49,12 +57,12 @@ def load(name_or_path: str | os.PathLike = "digits") -> Dataset:
     if name_or_path in downloads.SOURCES:
         path = downloads.download(str(name_or_path))
     if path.is_dir():
-        return _dataset(*read_folder(path))
+        return _dataset(*read_folder(path, split))
     if path.is_file():
         return _dataset(*read_npz(path))
     raise ValueError(
         f"unknown data set {str(name_or_path)!r}; give digits, {', '.join(downloads.SOURCES)}, "
-        "or the path of an existing folder of idx files or .npz file"
+        "or the path of an existing folder of data files or .npz file"
     )
 
 

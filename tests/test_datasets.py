@@ -5,6 +5,7 @@ import http.server
 import itertools
 import struct
 import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -122,18 +123,33 @@ def test_mutated_files_load_rightly_or_are_refused(tmp_path, form):
     check()
 
 
-def test_download_once_with_checksums(monkeypatch, tmp_path):
+@pytest.mark.parametrize("failures", [[], ["unavailable", "cut short"], ["hang up", "wrong bytes"]])
+def test_download_once_with_checksums_and_retries(monkeypatch, tmp_path, failures):
+    pending = list(failures)
+
+    class Flaky(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            failure = pending.pop() if pending else None
+            if failure is None:
+                super().do_GET()
+            elif failure != "hang up":
+                self.send_response(503 if failure == "unavailable" else 200)
+                self.send_header("Content-Length", "9" if failure == "cut short" else "4")
+                self.end_headers()
+                self.wfile.write(b"oops")
+
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the pause between attempts
     (remote := tmp_path / "remote").mkdir()
     files = [write_folder(remote) / name for name in downloads.FILES]
     checksums = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=remote)
+    handler = functools.partial(Flaky, directory=remote)
     monkeypatch.setenv("JAXAE_DATA", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         url = f"http://127.0.0.1:{server.server_port}/"
         sources = {"mnist": (url, *checksums), "fashion-mnist": (url, *checksums[::-1])}
         monkeypatch.setattr(downloads, "SOURCES", sources)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         np.testing.assert_array_equal(datasets.load("mnist").x, ROWS / 255)
         with pytest.raises(ValueError, match="wrong checksum"):
             datasets.load("fashion-mnist")

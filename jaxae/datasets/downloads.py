@@ -31,9 +31,11 @@ def download(name: str) -> Path:
     url, *checksums = SOURCES[name]
     folder = Path(os.environ.get("JAXAE_DATA") or pooch.os_cache("jaxae")).expanduser() / name
     downloader = pooch.HTTPDownloader(progressbar=True, timeout=10)
-    for file, checksum in zip(FILES, checksums, strict=True):
+    registry = dict(zip(FILES, checksums, strict=True))
+    cache = pooch.create(folder, url, registry=registry, retry_if_failed=2)
+    for file in FILES:
         try:
-            pooch.retrieve(url + file, checksum, file, folder, downloader=downloader)
+            cache.fetch(file, downloader=downloader)
         except (OSError, ValueError) as error:
             cause = "wrong checksum" if type(error) is ValueError else type(error).__name__
             raise ValueError(

@@ -38,7 +38,8 @@ def load(name_or_path: str | os.PathLike = "digits", *, split: str | None = None
     never renumbered, so they match a mapping file: EMNIST's letters are 1 to 26.
 
     An `.npz` holds `x_train`, `y_train`, `x_test` and `y_test`, or just `x` and `y`, in either
-    case of letters. Downloads are kept in the user's cache folder, or in `$JAXAE_DATA`.
+    case of letters. A download is tried three times, and kept in the user's cache folder, or in
+    `$JAXAE_DATA`.
 
     A table (a 2-D array) keeps its own units. A column whose variation float32 would lose, such as
     a timestamp that spans minutes, is refused: subtract its offset. 8-bit images are divided by

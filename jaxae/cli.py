@@ -1,14 +1,16 @@
 """The command line: `jaxae train`."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import json
 import logging
+import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -26,6 +28,10 @@ DIALS = {
     "l1": "the weight of the codes' L1 norm",
     "contraction": "the weight of the contractive penalty",
 }
+# What a run leaves in checkpoints/, whole or half-written.
+_CHECKPOINT_FILE = re.compile(
+    r"\.?(layer-\d+|head|finetune)\.safetensors(\.\w+\.partial)?|metrics\.json|\.DS_Store"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,28 +70,58 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _is_interrupted(folder: Path) -> bool:
+    """Goes by the files' names, since a resumed run ends by deleting checkpoints/."""
+    saved = [_CHECKPOINT_FILE.fullmatch(path.name) for path in folder.glob("checkpoints/*")]
+    return bool(saved) and all(saved) and not (folder / "metrics.json").exists()
+
+
 def _folder(args: argparse.Namespace) -> Path:
-    """The output folder, known to be writable and to hold no other run."""
+    """The output folder, known to hold no other run."""
     if args.out is None:
         if args.resume:
             raise ValueError("--resume needs --out, the folder of the interrupted run")
         names = (
             f"{args.split or Path(args.data).stem}-{args.recipe}-{i}" for i in itertools.count(1)
         )
-        folder = next(path for name in names if not (path := Path("runs", name)).exists())
-    else:
-        folder = args.out.expanduser()
-        interrupted = (folder / "checkpoints").is_dir() and not (folder / "metrics.json").exists()
-        if interrupted and not args.resume:
-            raise ValueError(f"{folder} holds an interrupted run; add --resume, or change --out")
-        if not interrupted and folder.is_dir() and any(folder.iterdir()):
-            raise ValueError(f"{folder} already holds a finished run or other files; change --out")
-    try:
-        folder.mkdir(parents=True, exist_ok=args.out is not None)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ValueError(f"cannot write to {folder}: {error.strerror}; change --out") from None
+        return next(path for name in names if not (path := Path("runs", name)).exists())
+    folder = args.out.expanduser()
+    interrupted = _is_interrupted(folder)
+    if interrupted and not args.resume:
+        raise ValueError(f"{folder} holds an interrupted run; add --resume, or change --out")
+    if not interrupted and folder.is_dir() and any(folder.iterdir()):
+        raise ValueError(f"{folder} already holds a finished run or other files; change --out")
     return folder
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+@contextlib.contextmanager
+def _writing_to(folder: Path, exist_ok: bool) -> Iterator[None]:
+    """Makes `folder` and its checkpoints/. Afterwards removes what it made that is still empty."""
+    with contextlib.ExitStack() as cleanup:
+        try:
+            for path in (*reversed(folder.parents), folder, folder / "checkpoints"):
+                try:
+                    path.mkdir()
+                except OSError:
+                    if not path.is_dir() or (path == folder and not exist_ok):
+                        raise
+                else:
+                    cleanup.callback(_remove_if_empty, path)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise ValueError(f"cannot write to {folder}: {error.strerror}; change --out") from None
+        try:
+            yield
+        except KeyboardInterrupt:
+            advice = f"to continue, add --out {folder} --resume"
+            state = advice if _is_interrupted(folder) else "there is no checkpoint to resume from"
+            print(f"interrupted; {state}", file=sys.stderr)
+            raise
 
 
 def _draw(
@@ -114,29 +150,21 @@ def _train(args: argparse.Namespace) -> None:
     }
     hidden = tuple(itertools.chain(*args.hidden)) if args.hidden else recipe.hidden
     recipe = dataclasses.replace(recipe, hidden=hidden, objective=recipe.objective.replace(**dials))
-    folder = _folder(args)
-    held_out = " (held out, as the data has no test split)" if data.held_out else ""
-    print(f"{args.data}: {len(data.x)} training rows, {len(data.x_test)} test rows{held_out}")
-
-    key, checkpoints = jax.random.key(args.seed), folder / "checkpoints"
-    try:
-        result = recipes.train(key, data, recipe, checkpoint=checkpoints)
-    except KeyboardInterrupt:
-        print(f"interrupted; to continue, add --out {folder} --resume", file=sys.stderr)
-        raise
-    except ValueError:
-        if not any(folder.iterdir()):
-            folder.rmdir()
-        raise
-    jaxae.save(folder / "model.safetensors", result.model)
-    _draw(folder, data, result, recipe.objective)
     settings = {"data": args.data, "recipe": args.recipe, "seed": args.seed, "hidden": hidden}
     settings |= {"split": args.split} if args.split else {}
-    metrics = result.metrics | settings | dials | {"test_rows_held_out": data.held_out}
-    partial = checkpoints / "metrics.json"  # its arrival marks the run as finished
-    partial.write_text(json.dumps(metrics, indent=2) + "\n")
-    partial.replace(folder / "metrics.json")
-    shutil.rmtree(checkpoints)
+    folder = _folder(args)
+    with _writing_to(folder, exist_ok=args.out is not None):
+        held_out = " (held out, as the data has no test split)" if data.held_out else ""
+        print(f"{args.data}: {len(data.x)} training rows, {len(data.x_test)} test rows{held_out}")
+        key, checkpoints = jax.random.key(args.seed), folder / "checkpoints"
+        result = recipes.train(key, data, recipe, checkpoint=checkpoints)
+        jaxae.save(folder / "model.safetensors", result.model)
+        _draw(folder, data, result, recipe.objective)
+        metrics = result.metrics | settings | dials | {"test_rows_held_out": data.held_out}
+        partial = checkpoints / "metrics.json"  # its arrival marks the run as finished
+        partial.write_text(json.dumps(metrics, indent=2) + "\n")
+        partial.replace(folder / "metrics.json")
+        shutil.rmtree(checkpoints)
     for when, suffix in (("before", "_before_finetuning"), ("after", "")):
         train, test = (metrics[f"{split}_accuracy{suffix}"] for split in ("train", "test"))
         print(f"{when:>6} fine-tuning: train accuracy {train:.2%}, test accuracy {test:.2%}")

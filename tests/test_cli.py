@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 import subprocess
@@ -18,6 +19,10 @@ def in_empty_folder(monkeypatch, tmp_path):
 
 def metrics(folder):
     return json.loads((folder / "metrics.json").read_text())
+
+
+def contents(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
 
 
 def test_the_default_run(tmp_path, capsys, digits):
@@ -75,6 +80,42 @@ def test_errors_are_one_line_and_leave_nothing_behind(tmp_path, capsys, argument
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not list(tmp_path.glob("runs/*"))
+    assert contents(tmp_path) == ["file"]
+
+
+def fail_in_training(monkeypatch, error, saving=None):
+    def train(*_, checkpoint):
+        if saving:
+            (checkpoint / saving).touch()
+        raise error
+
+    monkeypatch.setattr(jaxae.recipes, "train", train)
+
+
+@pytest.mark.parametrize("error", [ValueError, OSError, KeyboardInterrupt, MemoryError])
+@pytest.mark.parametrize("out", ["mine", "mine/a/b", "a/b", "a/../mine", "a/" + "b" * 300])
+def test_a_failure_removes_only_the_folders_it_made(monkeypatch, tmp_path, capsys, error, out):
+    (tmp_path / "mine").mkdir()
+    fail_in_training(monkeypatch, error)
+    with contextlib.suppress(MemoryError):
+        assert main(["train", "--out", out]) != 0
+    assert contents(tmp_path) == ["mine"]
+    assert "--resume" not in capsys.readouterr().err
+
+
+def test_an_interruption_keeps_its_checkpoint(monkeypatch, tmp_path, capsys):
+    fail_in_training(monkeypatch, KeyboardInterrupt, saving="layer-1.safetensors")
+    assert main(["train", "--out", "a/b"]) == 130
+    assert (tmp_path / "a/b/checkpoints/layer-1.safetensors").exists()
+    assert "add --out a/b --resume" in capsys.readouterr().err
+
+
+def test_resume_does_not_adopt_a_users_own_checkpoints(tmp_path, capsys):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/epoch-9.safetensors").touch()
+    assert main(["train", "--out", ".", "--resume"]) == 1
+    assert "other files" in capsys.readouterr().err
+    assert contents(tmp_path) == ["checkpoints", "checkpoints/epoch-9.safetensors"]
 
 
 # Signals itself at its n-th write of a file: after the bytes, before they are put in place.

@@ -10,6 +10,7 @@ import re
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -171,13 +172,32 @@ def _train(args: argparse.Namespace) -> None:
     print(f"trained in {metrics['seconds']:.1f} s; the model, metrics and pictures are in {folder}")
 
 
+def _report(kind: str, message: object) -> None:
+    print(f"jaxae: {kind}:", *str(message).split(), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _terse_messages() -> Iterator[None]:
+    """Warnings as one line each and no log commentary, until the block ends."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.INFO))  # a download has a bar
+    try:
+        with warnings.catch_warnings():
+            if not sys.warnoptions:  # -W and PYTHONWARNINGS have the last word
+                warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+            yield
+    finally:
+        logging.disable(disabled)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    logging.disable(logging.INFO)  # a download has a bar, and needs no commentary
     try:
-        _train(args)
+        with _terse_messages():
+            _train(args)
     except (ValueError, OSError) as error:
-        print("jaxae: error:", *str(error).split(), file=sys.stderr)
+        _report("error", error)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -1,8 +1,10 @@
 import contextlib
 import json
+import logging
 import signal
 import subprocess
 import sys
+import warnings
 
 import jax
 import numpy as np
@@ -116,6 +118,32 @@ def test_resume_does_not_adopt_a_users_own_checkpoints(tmp_path, capsys):
     assert main(["train", "--out", ".", "--resume"]) == 1
     assert "other files" in capsys.readouterr().err
     assert contents(tmp_path) == ["checkpoints", "checkpoints/epoch-9.safetensors"]
+
+
+@pytest.mark.filterwarnings("default::RuntimeWarning")
+def test_warnings_are_one_line_and_no_global_state_changes(monkeypatch, capsys):
+    class Idle(UserWarning):
+        pass
+
+    def train(*_, **__):
+        warnings.warn("layer 1\n  learned nothing", Idle, stacklevel=1)
+        warnings.warn("overflow", RuntimeWarning, stacklevel=1)
+        raise ValueError("stop")
+
+    def global_state():
+        return warnings.showwarning, list(warnings.filters), logging.root.manager.disable
+
+    monkeypatch.setattr(jaxae.recipes, "train", train)
+    monkeypatch.setattr(sys, "warnoptions", [])
+    before = global_state()
+    for _ in range(2):
+        assert main(["train"]) == 1
+        assert capsys.readouterr().err.splitlines() == [
+            "jaxae: warning: layer 1 learned nothing",
+            "jaxae: warning: overflow",
+            "jaxae: error: stop",
+        ]
+    assert global_state() == before
 
 
 # Signals itself at its n-th write of a file: after the bytes, before they are put in place.

@@ -2,7 +2,13 @@
 
 Rows without labels still feed the consistency term. The random start has its own rate and radius
 from the same validation grid, and extra steps that outlast the pretraining it goes without.
+
+`--only` picks numbers of labels (100, 1000, all) and variants (pretrained, no-term, random). Adding
+`validation` to it trains without the last 10,000 training rows, and scores on those instead of the
+test set: use that to compare settings.
 """
+
+import dataclasses
 
 import jax
 import numpy as np
@@ -11,7 +17,12 @@ from common import accuracy, arguments, over_seeds
 import jaxae
 
 args = arguments(__doc__)
-data = jaxae.datasets.load(args.data)
+data, parts = jaxae.datasets.load(args.data), args.only or []
+split = "validation" if "validation" in parts else "test"
+if split == "validation":
+    cut = len(data.x) - min(10_000, len(data.x) // 6)
+    x, y = data.x, data.y
+    data = dataclasses.replace(data, x=x[:cut], y=y[:cut], x_test=x[cut:], y_test=y[cut:])
 recipe = jaxae.recipes.denoising(data)
 hidden, scale = ((32,), 0.02) if args.quick else (recipe.hidden, 1)
 # labels: steps, then (rate, share of the recipe's radius) when pretrained and when random
@@ -20,9 +31,21 @@ SETTINGS = {
     "1000": (4000, (0.003, 1.0), (0.009, 1.0)),
     "all": (20_000, (0.005, 1.0), (0.012, 1.0)),
 }
+VARIANTS = {
+    "pretrained": "pretrained",
+    "no-term": "pretrained, no consistency term",
+    "random": "random start",
+}
+if unknown := set(parts) - {*SETTINGS, *VARIANTS, "validation"}:
+    raise SystemExit(f"unknown parts {sorted(unknown)}; see --help")
 
 
-def run(key, labels, pretrained):
+def picked(names):
+    return [name for name in names if name in parts] or names
+
+
+def run(key, labels, variant):
+    pretrained = variant != "random"
     steps, *choices = SETTINGS[labels]
     rate, share = choices[not pretrained]
     keys = jax.random.split(key, 4)
@@ -40,11 +63,13 @@ def run(key, labels, pretrained):
         "radius": share * recipe.finetune["radius"],
         "unlabelled": None if labels == "all" else data.x,
     }
+    if variant == "no-term":
+        options |= {"radius": None, "unlabelled": None}
     model, _ = jaxae.finetune(keys[3], model, x, y, **options)
-    return {"test error": 100 - accuracy(model, data.x_test, data.y_test)}
+    return {f"{split} error": 100 - accuracy(model, data.x_test, data.y_test)}
 
 
-for labels in args.only or SETTINGS:
-    for pretrained in (True, False):
-        name = f"{labels} labels, {'pretrained' if pretrained else 'random start'}"
-        over_seeds(name, lambda key, n=labels, p=pretrained: run(key, n, p), args.seeds)
+for labels in picked(SETTINGS):
+    for variant in picked(VARIANTS):
+        name = f"{labels} labels, {VARIANTS[variant]}"
+        over_seeds(name, lambda key, n=labels, v=variant: run(key, n, v), args.seeds)

@@ -3,29 +3,29 @@
 import importlib
 from types import ModuleType
 
-from jaxae.adam import Adam, Optax
-from jaxae.anomaly import Detector, anomaly_score, anomaly_threshold, fit_detector
-from jaxae.history import History, Status
-from jaxae.inference import (
-    codes,
-    corrupt,
-    decode,
-    encode,
-    logits,
-    loss,
-    loss_terms,
-    predict,
-    reconstruct,
-)
-from jaxae.initialisation import init
-from jaxae.layers import fit_layers, layer_statistics, map_layers
-from jaxae.lbfgs import LBFGS
-from jaxae.models import Autoencoder, Classifier, Dense, Stack
-from jaxae.objectives import Objective
-from jaxae.restoration import reconstruct_signal, restore, windows
+from jaxae import core
+from jaxae.core.models import Autoencoder, Classifier, Dense, Stack
+from jaxae.core.objective import Objective
+from jaxae.data.streams import Stream, StreamError
+from jaxae.inference import codes, corrupt, decode, encode, logits, predict, reconstruct
+from jaxae.methods.anomalies import Detector, anomaly_score, anomaly_threshold, fit_detector
+from jaxae.methods.radius import choose_radius
+from jaxae.methods.restoration import restore
+from jaxae.methods.signals import reconstruct_signal, windows
+from jaxae.solvers.adam import Adam
+from jaxae.solvers.lbfgs import LBFGS
+from jaxae.solvers.optax import Optax
+from jaxae.solvers.protocol import Status
 from jaxae.storage import load, save
-from jaxae.sweeps import Sweep, sweep
-from jaxae.training import finetune, fit, fit_head, pretrain
+from jaxae.training.classifiers import finetune, fit_head
+from jaxae.training.evaluation import loss, loss_terms
+from jaxae.training.history import History, Report
+from jaxae.training.initialisation import init
+from jaxae.training.layers import fit_layers, layer_statistics, map_layers
+from jaxae.training.starting import init_state
+from jaxae.training.step import State, step
+from jaxae.training.sweeps import Sweep, sweep
+from jaxae.training.trainers import fit, pretrain
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,12 +38,18 @@ __all__ = [
     "History",
     "Objective",
     "Optax",
+    "Report",
     "Stack",
+    "State",
     "Status",
+    "Stream",
+    "StreamError",
     "Sweep",
     "anomaly_score",
     "anomaly_threshold",
+    "choose_radius",
     "codes",
+    "core",
     "corrupt",
     "decode",
     "encode",
@@ -53,6 +59,7 @@ __all__ = [
     "fit_head",
     "fit_layers",
     "init",
+    "init_state",
     "layer_statistics",
     "load",
     "logits",
@@ -65,6 +72,7 @@ __all__ = [
     "reconstruct_signal",
     "restore",
     "save",
+    "step",
     "sweep",
     "windows",
 ]

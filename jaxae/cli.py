@@ -19,9 +19,9 @@ import jax
 
 import jaxae
 from jaxae import datasets, recipes
-from jaxae.noise import NOISES
+from jaxae.core.names import ERRORS, NOISES
 
-DIALS = {
+SETTINGS = {
     "sparsity": "the target mean activation, rho",
     "sparsity_weight": "the weight of the KL term, beta",
     "weight_decay": "lambda",
@@ -64,10 +64,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add("--resume", action="store_true", help="continue the interrupted run in --out")
     add("--hidden", type=_sizes, nargs="+", metavar="N", help="layer sizes, such as 200 200")
-    for name, meaning in DIALS.items():
+    for name, meaning in SETTINGS.items():
         add(f"--{name.replace('_', '-')}", type=float, metavar="X", help=f"pretraining: {meaning}")
     add("--noise", choices=NOISES, help="pretraining: the kind of input noise")
-    add("--error", choices=("squared", "cross_entropy"), help="pretraining: reconstruction error")
+    add("--error", choices=ERRORS, help="pretraining: reconstruction error")
     return parser
 
 
@@ -146,11 +146,13 @@ def _train(args: argparse.Namespace) -> None:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, got {args.seed}")
     data = datasets.load(args.data, split=args.split)
     recipe = recipes.RECIPES[args.recipe](data)
-    dials = {
-        n: v for n, v in vars(args).items() if n in (*DIALS, "noise", "error") and v is not None
+    changes = {
+        n: v for n, v in vars(args).items() if n in (*SETTINGS, "noise", "error") and v is not None
     }
     hidden = tuple(itertools.chain(*args.hidden)) if args.hidden else recipe.hidden
-    recipe = dataclasses.replace(recipe, hidden=hidden, objective=recipe.objective.replace(**dials))
+    recipe = dataclasses.replace(
+        recipe, hidden=hidden, objective=recipe.objective.replace(**changes)
+    )
     settings = {"data": args.data, "recipe": args.recipe, "seed": args.seed, "hidden": hidden}
     settings |= {"split": args.split} if args.split else {}
     folder = _folder(args)
@@ -161,7 +163,7 @@ def _train(args: argparse.Namespace) -> None:
         result = recipes.train(key, data, recipe, checkpoint=checkpoints)
         jaxae.save(folder / "model.safetensors", result.model)
         _draw(folder, data, result, recipe.objective)
-        metrics = result.metrics | settings | dials | {"test_rows_held_out": data.held_out}
+        metrics = result.metrics | settings | changes | {"test_rows_held_out": data.held_out}
         partial = checkpoints / "metrics.json"  # its arrival marks the run as finished
         partial.write_text(json.dumps(metrics, indent=2) + "\n")
         partial.replace(folder / "metrics.json")

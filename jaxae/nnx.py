@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxae import checks, models, rows
-from jaxae.models import Classifier, Model
+from jaxae.core import models
+from jaxae.core.models import Model
+from jaxae.core.pytrees import learnt
+from jaxae.data import arrays, networks
 
 try:
     from flax import nnx
@@ -19,28 +21,29 @@ except (ImportError, AttributeError) as error:
 class Network(nnx.Module):
     """A jaxae model whose weights are `nnx.Param`s."""
 
-    def __init__(self, model: Model | Classifier):
-        leaves, self.structure = jax.tree.flatten_with_path(rows.owned(model))
-        kinds = [nnx.Variable if path[-1].name == "fill" else nnx.Param for path, _ in leaves]
+    def __init__(self, model: Model):
+        leaves, self.structure = jax.tree.flatten_with_path(arrays.owned(model))
+        trained = dict(jax.tree.leaves_with_path(learnt(model)))
+        kinds = [nnx.Param if path in trained else nnx.Variable for path, _ in leaves]
         variables = [kind(jnp.array(leaf)) for kind, (_, leaf) in zip(kinds, leaves, strict=True)]
         self.weights = nnx.data(variables)
 
-    def to_model(self) -> Model | Classifier:
+    def to_model(self) -> Model:
         """The jaxae model with the current weights."""
         return jax.tree.unflatten(self.structure, [variable[...] for variable in self.weights])
 
     def encode(self, x: Array) -> Array:
         """The top layer's codes."""
-        return models.forward(models.encoders(self.to_model()), rows.owned(x))
+        return models.encode(self.to_model(), x)
 
     def __call__(self, x: Array) -> Array:
-        return models.forward(models.unrolled(self.to_model()), rows.owned(x))
+        return models.output(self.to_model(), x)
 
 
-def to_nnx(model: Model | Classifier) -> Network:
+def to_nnx(model: Model) -> Network:
     """A trainable module, on its own copy of the weights. Tied weights are one parameter.
 
     Calling it gives an autoencoder's reconstruction, or a classifier's logits.
     """
-    checks.model(model, classifier=None)
+    networks.encoders(model, classifier=None)
     return Network(model)

@@ -3,13 +3,18 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
-from jaxae import checks, inference, models
-from jaxae.history import History
+from jaxae import inference
+from jaxae.core import models
+from jaxae.core.models import Model
+from jaxae.data import arrays, networks, settings
+from jaxae.training.history import History
 
 
 class _Figure(Figure):
@@ -20,7 +25,7 @@ class _Figure(Figure):
         return buffer.getvalue()
 
 
-def _images(x: Any, image_shape: Sequence[int] | None) -> np.ndarray:
+def _images(x: np.ndarray, image_shape: Sequence[int] | None) -> np.ndarray:
     """Rows as [count, height, width, 1 or 3]; a row that is no image becomes a strip."""
     features, side = x.shape[1], math.isqrt(x.shape[1])
     shape = tuple(image_shape or ((side, side) if side**2 == features else (1, features)))
@@ -34,7 +39,7 @@ def _images(x: Any, image_shape: Sequence[int] | None) -> np.ndarray:
     return images.reshape(len(x), shape[0] if len(shape) > 1 else 1, -1, 1)
 
 
-def _show(axes: Any, images: np.ndarray, columns: int) -> None:
+def _show(axes: Axes, images: np.ndarray, columns: int) -> None:
     """Tiles images whose values are in [0, 1], with white lines between them."""
     spare = -len(images) % columns
     tiles = np.pad(images.clip(0, 1), [(0, spare), (0, 1), (0, 1), (0, 0)], constant_values=1)
@@ -46,11 +51,11 @@ def _show(axes: Any, images: np.ndarray, columns: int) -> None:
     axes.set(xticks=[], yticks=[], frame_on=False)
 
 
-def filters(model: Any, image_shape: Sequence[int] | None = None, count: int = 100) -> Figure:
+def filters(model: Model, image_shape: Sequence[int] | None = None, count: int = 100) -> Figure:
     """The first layer's `count` strongest filters, each scaled to its own range; grey is zero."""
-    checks.model(model, classifier=None)
+    networks.encoders(model, classifier=None)
     w = np.asarray(models.unrolled(model)[0].w).T
-    w = w[np.argsort(-np.linalg.norm(w, axis=1))[: checks.count("count", count)]]
+    w = w[np.argsort(-np.linalg.norm(w, axis=1))[: settings.count("count", count)]]
     images = _images(0.5 + w / (2 * np.abs(w).max(1, keepdims=True) + 1e-30), image_shape)
     figure = _Figure(figsize=(6, 6), layout="constrained")
     _show(figure.subplots(), images, 1 if images.shape[1] == 1 else math.ceil(len(w) ** 0.5))
@@ -58,10 +63,10 @@ def filters(model: Any, image_shape: Sequence[int] | None = None, count: int = 1
 
 
 def comparison(
-    rows: Mapping[str, Any], image_shape: Sequence[int] | None = None, count: int = 10
+    rows: Mapping[str, ArrayLike], image_shape: Sequence[int] | None = None, count: int = 10
 ) -> Figure:
     """The first `count` rows of each named array, one line each, on the first array's scale."""
-    lines = {name: np.asarray(checks.table(x)[:count]) for name, x in rows.items()}
+    lines = {name: np.asarray(arrays.matrix(x)[:count]) for name, x in rows.items()}
     first = next(iter(lines.values())).astype(float)
     low, high = np.nanmin(first), np.nanmax(first)
     figure = _Figure(figsize=(0.9 * len(first), 1.15 * len(lines)), layout="constrained")
@@ -75,17 +80,19 @@ def comparison(
 
 
 def reconstructions(
-    model: Any,
-    x: Any,
-    corrupted: Any = None,
+    model: Model,
+    x: ArrayLike,
+    corrupted: ArrayLike | None = None,
     image_shape: Sequence[int] | None = None,
     count: int = 10,
 ) -> Figure:
     """Inputs, their `corrupted` copies if given (NaN is grey), and the reconstructions of those."""
     rows = {"input": x} if corrupted is None else {"input": x, "corrupted": corrupted}
-    seen = checks.table(x if corrupted is None else corrupted)[: checks.count("count", count)]
-    checks.model(model)
-    rows["reconstruction"] = inference.reconstruct(model, models.fill_gaps(model, seen))
+    seen = arrays.matrix(x if corrupted is None else corrupted)[: settings.count("count", count)]
+    networks.encoders(model)
+    rows["reconstruction"] = inference.reconstruct(
+        model, models.fill_gaps(model, jnp.asarray(seen))
+    )
     return comparison(rows, image_shape, count)
 
 

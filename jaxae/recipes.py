@@ -2,20 +2,27 @@
 
 import dataclasses
 import time
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxae import checks, inference, rows
-from jaxae.adam import Adam
+from jaxae import inference
+from jaxae.core import names
+from jaxae.core.models import Classifier, Stack
+from jaxae.core.objective import Objective
+from jaxae.data import chunks, settings, tables, values
 from jaxae.datasets import Dataset
-from jaxae.history import History
-from jaxae.lbfgs import LBFGS
-from jaxae.models import Classifier, Stack
-from jaxae.objectives import Objective
-from jaxae.training import finetune, fit_head, pretrain
+from jaxae.methods.radius import choose_radius, largest_radius
+from jaxae.solvers.adam import Adam
+from jaxae.solvers.lbfgs import LBFGS
+from jaxae.training.classifiers import finetune, fit_head
+from jaxae.training.evaluation import loss
+from jaxae.training.history import History
+from jaxae.training.trainers import pretrain
+
+Scale: TypeAlias = float | np.ndarray  # for all columns, or for each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +34,13 @@ class Recipe:
     pretrain: dict[str, Any]
     fit_head: dict[str, Any]
     finetune: dict[str, Any]
+
+
+class AtMost(float):
+    """A recipe's radius that `train` may lower or drop, by `choose_radius`.
+
+    The mark is on the number, so that any radius that is put in its place is used as given.
+    """
 
 
 _TEXTBOOK = Objective(sparsity=0.1, sparsity_weight=3.0, weight_decay=3e-3)
@@ -60,14 +74,16 @@ def ufldl(data: Dataset) -> Recipe:
 def denoising(data: Dataset) -> Recipe:
     """Tied ReLU layers under masking noise, then a long fine-tuning with a consistency term."""
     shift, scale = _scaling(data)
-    spread = float(((rows.sample(data.x, 1024) - shift) / scale).var(0).sum() ** 0.5)
+    radius = AtMost(
+        largest_radius((np.asarray(tables.checked(data.x).sample(1024).x) - shift) / scale)
+    )
     steps = min(max(len(data.x) // 3, 500), 20_000)
     return Recipe(
         (1000, 500),
         Objective(corruption=0.5, error="cross_entropy"),
         pretrain={"tied": True, "activation": "relu", "solver": Adam(steps=min(steps, 1000))},
         fit_head={},
-        finetune={"solver": Adam(None, 256, 0.005, steps), "dropout": 0.1, "radius": spread / 5},
+        finetune={"solver": Adam(None, 256, 0.005, steps), "dropout": 0.1, "radius": radius},
     )
 
 
@@ -81,13 +97,13 @@ class Result(NamedTuple):
     stack: Stack
     histories: dict[str, History]
     metrics: dict[str, Any]
-    shift: Any
-    scale: Any
+    shift: Scale
+    scale: Scale
 
 
-def _scaling(data: Dataset) -> tuple[Any, Any]:
+def _scaling(data: Dataset) -> tuple[Scale, Scale]:
     """What maps the training rows into [0, 1]: all pixels alike, a table column by column."""
-    low, high = rows.value_range(data.x)
+    low, high = values.value_range(data.x)
     if low >= 0 and 0.5 < high <= 1:
         return 0.0, 1.0
     if not data.image_shape:
@@ -95,7 +111,7 @@ def _scaling(data: Dataset) -> tuple[Any, Any]:
     return low, np.where(high > low, high - low, 1).astype(np.float32)
 
 
-def _unscaled(model: Classifier, shift: Any, scale: Any) -> Classifier:
+def _unscaled(model: Classifier, shift: Scale, scale: Scale) -> Classifier:
     """The model with the scaling folded into its first layer."""
     first = jax.device_get(model.encoders[0])
     w = first.w / np.reshape(scale, (-1, 1))
@@ -107,23 +123,32 @@ def _unscaled(model: Classifier, shift: Any, scale: Any) -> Classifier:
 def train(key: Array, data: Dataset, recipe: str | Recipe = "sparse", **options: Any) -> Result:
     """Pretrains, fits a head and fine-tunes. `options`, such as `mesh`, go to each trainer.
 
-    The metrics' `seconds` is the time spent in the trainers, compilation included.
+    The metrics' `seconds` is the time spent in the trainers, compilation included. If the recipe
+    has a radius, their `radius` is the one that was used, in the units of `stack`, or None.
     """
     if not isinstance(recipe, Recipe):
-        checks.choice("recipe", recipe, RECIPES)
+        names.choice("recipe", recipe, RECIPES)
         recipe = RECIPES[recipe](data)
-    checks.labels(data.y, len(data.x), None)
+    values.labels(data.y, len(data.x), None)
     start = time.perf_counter()
     shift, scale = _scaling(data)
     x = (data.x - shift) / scale if np.any(shift) or np.any(scale != 1) else data.x
-    x = x if options.get("mesh") else rows.placed(x)
-    keys = jax.random.split(checks.key(key), 4)
+    x = x if options.get("mesh") else chunks.placed(x)
+    keys = jax.random.split(settings.key(key), 4)
     stack, layers = pretrain(
         keys[0], x, recipe.hidden, recipe.objective, **recipe.pretrain, **options
     )
     frozen, head = fit_head(keys[1], stack, x, data.y, **recipe.fit_head, **options)
-    tuned, last = finetune(keys[2], frozen, x, data.y, **recipe.finetune, **options)
+    tuning = dict(recipe.finetune)
+    if isinstance(tuning.get("radius"), AtMost):
+        pilot_key = jax.random.fold_in(keys[2], 1)
+        tuning["radius"] = choose_radius(pilot_key, frozen, x, data.y, **tuning, **options)
+        if tuning["radius"] is None:
+            tuning.pop("unlabelled", None)
+    tuned, last = finetune(keys[2], frozen, x, data.y, **tuning, **options)
     metrics: dict[str, Any] = {"seconds": time.perf_counter() - start}
+    if "radius" in tuning:
+        metrics["radius"] = None if tuning["radius"] is None else float(tuning["radius"])
 
     frozen, tuned = _unscaled(frozen, shift, scale), _unscaled(tuned, shift, scale)
     for suffix, model in (("_before_finetuning", frozen), ("", tuned)):
@@ -134,6 +159,8 @@ def train(key: Array, data: Dataset, recipe: str | Recipe = "sparse", **options:
     for depth, layer in enumerate(stack):
         x = inference.encode(stack[depth - 1], x) if depth else x
         objective = recipe.objective.for_output(layer.decoder.activation)
-        metrics["layer_losses"].append(float(inference.loss(keys[3], layer, x, objective)))
+        metrics["layer_losses"].append(
+            float(loss(keys[3], layer, x, objective, step=layers[depth].steps - 1))
+        )
     histories = {f"layer {depth + 1}": history for depth, history in enumerate(layers)}
     return Result(tuned, stack, histories | {"head": head, "finetune": last}, metrics, shift, scale)

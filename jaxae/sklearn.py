@@ -6,32 +6,40 @@ Each keeps its scaling in `mean_` and `scale_`. Its pytree, `model_`, takes `(X 
 import dataclasses
 import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
 from scipy.special import softmax
 from sklearn import base
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxae
-from jaxae import anomaly, checks, inference, models, rows
+from jaxae.core import models
+from jaxae.core.models import Stack
+from jaxae.data import arrays, chunks, values
+from jaxae.methods import anomalies
 
 # scikit-learn reads the parameters from the generated __init__, and has its own repr.
 _parameters = dataclasses.dataclass(repr=False, eq=False)
+Seed: TypeAlias = int | np.random.RandomState | None
 _FLOATS = (np.float64, np.float32)
 
 
 class _Scaled(base.BaseEstimator):
-    random_state: Any
+    random_state: Seed
 
-    def _validated(self, X: Any, *y: Any, reset: bool = False, min_rows: int = 1) -> Any:
-        checks.numeric_columns(X, "X")
+    def _validated(
+        self, X: ArrayLike, *y: ArrayLike, reset: bool = False, min_rows: int = 1
+    ) -> Any:
+        arrays.numeric_columns(X, "X")
         options = {"dtype": _FLOATS, "ensure_all_finite": False, "ensure_min_samples": min_rows}
         checked = validate_data(self, X, *y, reset=reset, **options)
-        rows.value_range(checked[0] if y else checked, "X", columns=getattr(X, "columns", None))
+        values.value_range(checked[0] if y else checked, "X", columns=arrays.column_names(X))
         return checked
 
     def _learn_scaling(self, x: np.ndarray) -> None:
@@ -45,32 +53,38 @@ class _Scaled(base.BaseEstimator):
         z = np.empty(x.shape, np.float32)
         # In the data's own precision: float32 could lose a column with a large offset.
         mean, scale = self.mean_.astype(x.dtype), self.scale_.astype(x.dtype)
-        for start, part in rows.slices(x, 256):
+        for start, part in chunks.slices(x, 256):
             z[start : start + 256] = (part - mean) / scale
         return z
 
-    def _inputs(self, X: Any) -> np.ndarray:
+    def _inputs(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "model_")
         return self._scaled(self._validated(X))
 
-    def _keys(self) -> Any:
+    def _keys(self) -> Array:
         seed = check_random_state(self.random_state).randint(2**31)
         return jax.random.split(jax.random.key(seed))
 
 
-def _solver(estimator: Any) -> jaxae.Adam:
+def _solver(estimator: base.BaseEstimator) -> jaxae.Adam:
     return jaxae.Adam(estimator.epochs, estimator.batch_size, estimator.learning_rate)
 
 
-def _pretrain(estimator: Any, key: Any, z: np.ndarray, solver: jaxae.Adam) -> Any:
-    dials = {field.name for field in dataclasses.fields(jaxae.Objective)}
-    objective = jaxae.Objective(**{n: v for n, v in estimator.get_params().items() if n in dials})
-    options: dict[str, Any] = {
-        "activation": estimator.activation,
-        "output": "linear",
-        "progress": False,
-    }
-    return jaxae.pretrain(key, z, estimator.hidden, objective, solver, **options)[0]
+def _pretrain(
+    estimator: base.BaseEstimator, key: Array, z: np.ndarray, solver: jaxae.Adam
+) -> Stack:
+    shared = {field.name for field in dataclasses.fields(jaxae.Objective)}
+    objective = jaxae.Objective(**{n: v for n, v in estimator.get_params().items() if n in shared})
+    return jaxae.pretrain(
+        key,
+        z,
+        estimator.hidden,
+        objective,
+        solver,
+        activation=estimator.activation,
+        output="linear",
+        progress=False,
+    )[0]
 
 
 @_parameters
@@ -91,24 +105,24 @@ class AutoencoderTransformer(base.ClassNamePrefixFeaturesOutMixin, base.Transfor
     epochs: int | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
-    random_state: Any = None
+    random_state: Seed = None
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
         x = self._validated(X, reset=True)
         self._learn_scaling(x)
         self.model_ = _pretrain(self, self._keys()[0], self._scaled(x), _solver(self))
         self._n_features_out = len(self.model_[-1].encoder.b)
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: ArrayLike) -> np.ndarray:
         z = self._inputs(X)
         return np.array(jaxae.encode(self.model_, z))
 
-    def inverse_transform(self, X: Any) -> np.ndarray:
+    def inverse_transform(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "model_")
         return np.asarray(jaxae.decode(self.model_, check_array(X))) * self.scale_ + self.mean_
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
@@ -131,9 +145,9 @@ class AutoencoderClassifier(base.ClassifierMixin, _Scaled):
     epochs: int | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
-    random_state: Any = None
+    random_state: Seed = None
 
-    def fit(self, X: Any, y: Any, unlabelled: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, unlabelled: ArrayLike | None = None) -> Self:
         """`unlabelled` holds extra rows, with the columns of `X`, to pretrain on."""
         x, y = self._validated(X, y, reset=True)
         check_classification_targets(y)
@@ -148,19 +162,25 @@ class AutoencoderClassifier(base.ClassifierMixin, _Scaled):
         # Fine-tuning trains the head as well, so it needs no stage of its own.
         w = np.zeros((len(encoders[-1].b), len(self.classes_)), np.float32)
         model = jaxae.Classifier(encoders, jaxae.Dense(w, w[0], "linear"))
-        dials: dict[str, Any] = {"dropout": self.dropout, "label_smoothing": self.label_smoothing}
         self.model_, _ = jaxae.finetune(
-            keys[1], model, z[: len(x)], y, _solver(self), progress=False, **dials
+            keys[1],
+            model,
+            z[: len(x)],
+            y,
+            _solver(self),
+            progress=False,
+            dropout=self.dropout,
+            label_smoothing=self.label_smoothing,
         )
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         z = self._inputs(X)
         # One shape of chunk, so that no row's rounding depends on the others.
-        logits = rows.map_rows(inference.output, self.model_, z, 256)
+        logits = chunks.map_rows(models.output, self.model_, z, 256)
         return softmax(np.asarray(logits, float), axis=1)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 
@@ -179,11 +199,11 @@ class AutoencoderDetector(base.OutlierMixin, _Scaled):
     epochs: int | None = None
     batch_size: int | None = 128
     learning_rate: float | None = None
-    random_state: Any = None
+    random_state: Seed = None
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
         x, keys = self._validated(X, reset=True, min_rows=3), self._keys()
-        needed = anomaly.rows_needed(self.false_positive_rate)
+        needed = anomalies.rows_needed(self.false_positive_rate)
         held = min(max(len(x) // 5, needed), len(x) // 2)
         if held < needed:
             warnings.warn(
@@ -202,17 +222,17 @@ class AutoencoderDetector(base.OutlierMixin, _Scaled):
         self.offset_ = -jaxae.anomaly_threshold(jaxae.anomaly_score(self.model_, z[:held]), rate)
         return self
 
-    def feature_scores(self, X: Any) -> np.ndarray:
+    def feature_scores(self, X: ArrayLike) -> np.ndarray:
         """Each column's share of a row's anomaly score, [rows, features]; higher is odder."""
         z = self._inputs(X)
         return np.asarray(jaxae.anomaly_score(self.model_, z, per_feature=True), float)
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: ArrayLike) -> np.ndarray:
         z = self._inputs(X)
         return -np.asarray(jaxae.anomaly_score(self.model_, z), float)
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
         return self.score_samples(X) - self.offset_
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         return np.where(self.decision_function(X) < 0, -1, 1)

@@ -149,7 +149,8 @@ def test_warnings_are_one_line_and_no_global_state_changes(monkeypatch, capsys):
 # Signals itself at its n-th write of a file: after the bytes, before they are put in place.
 VICTIM = """
 import itertools, os, signal, sys
-from jaxae import checkpoints, cli
+from jaxae import cli
+from jaxae.training import checkpoints
 checkpoints.Checkpoint.is_due = lambda self: True
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 writes, (sent, last) = itertools.count(1), map(int, sys.argv[1:3])

@@ -1,3 +1,4 @@
+import functools
 import os
 import pickle
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from mutations import mutations
+from own_pieces import Bottleneck, PReLU, Sine, bottleneck
 from reference import assert_close, assert_equal
 
 import jaxae
@@ -90,3 +92,39 @@ def test_mutated_files_load_rightly_or_are_refused(tmp_path, name):
         assert_equal(model, expected)
 
     check()
+
+
+def swish(a, beta):
+    return a * jax.nn.sigmoid(beta * a)
+
+
+def test_own_pieces_are_saved_and_need_their_classes(tmp_path, key, layer, x):
+    units = PReLU(np.full(8, 0.3, "f")), functools.partial(swish, beta=2.0), jax.nn.softplus
+    stack = jaxae.init(key, x, (8, 8, 8), activation=units)
+    sine = layer.replace(encoder=Sine(layer.encoder.w, layer.encoder.b, frequency=3.0))
+    for model, run, classes in (
+        (stack, jaxae.reconstruct, [PReLU, swish]),
+        (sine, jaxae.reconstruct, [Sine]),
+        (bottleneck(key, x), lambda model, x: model(x), [Bottleneck]),
+    ):
+        jaxae.save(tmp_path / "model", model)
+        assert_equal(run(jaxae.load(tmp_path / "model", classes), x), run(model, x))
+        with pytest.raises(ValueError, match=rf"classes=\[{classes[0].__name__}\]"):
+            jaxae.load(tmp_path / "model")
+
+
+def test_dicts_bfloat16_and_jaxs_own_activations_need_nothing(tmp_path, key, x):
+    layer = jaxae.init(key, x, 8, activation=jax.nn.gelu)
+    model = {"layers": (layer,), "scale": jax.numpy.ones(3, "bfloat16")}
+    jaxae.save(tmp_path / "model", model)
+    assert_equal(jaxae.load(tmp_path / "model"), model)
+
+
+@pytest.mark.parametrize(
+    "activation", [lambda a: a, (lambda s: jax.jit(lambda a: s * a))(2), np.poly1d([1, 0])], ids=["lambda", "closure", "object"]
+)
+def test_what_could_not_be_loaded_is_not_saved(tmp_path, layer, activation):
+    model = layer.replace(encoder=layer.encoder.replace(activation=activation))
+    with pytest.raises(ValueError, match=r"cannot save model\.encoder\.activation"):
+        jaxae.save(tmp_path / "model", model)
+    assert not os.listdir(tmp_path)

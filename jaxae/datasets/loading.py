@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxae import checks, rows
+from jaxae.data import arrays, values
 from jaxae.datasets import downloads, units
 from jaxae.datasets.folders import read_folder
 from jaxae.datasets.formats import read_npz
@@ -69,8 +69,9 @@ def load(name_or_path: str | os.PathLike = "digits", *, split: str | None = None
 
 def _checked(x: np.ndarray, y: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     flat = x.reshape(len(x), math.prod(x.shape[1:])) if x.ndim else x
-    x = rows.checked(flat, name=f"{name} x")[0]
-    return x, checks.labels(y, len(x), 2**24, f"{name} y")[0].astype(np.int32)
+    x = np.asarray(arrays.matrix(flat, name=f"{name} x"))
+    values.value_range(x, f"{name} x")
+    return x, np.asarray(values.labels(y, len(x), 2**24, f"{name} y")[0])
 
 
 def _divided(x: np.ndarray, divisor: int) -> np.ndarray:
@@ -84,9 +85,9 @@ def _dataset(x: np.ndarray, y: np.ndarray, *test: np.ndarray) -> Dataset:
     x, y = _checked(x, y, "training")
     x_test, y_test = _checked(test[0], test[1], "test") if test else (x, y)
     if image_shape:  # pixels share one scale, so a single flat pixel is no loss
-        units.float32_holds(x.reshape(-1, 1), "the training pixels")
+        values.float32_holds(x.reshape(-1, 1), "the training pixels")
     else:
-        units.float32_holds(x, "training x")
+        values.float32_holds(x, "training x")
     divisor, test_divisor = units.pixel_divisors(x, x_test) if image_shape else (1, 1)
     x = _divided(x, divisor)
     if test:

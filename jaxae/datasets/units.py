@@ -33,22 +33,3 @@ def pixel_divisors(train: np.ndarray, test: np.ndarray) -> tuple[int, int]:
         f"the training images are {first} but the test images are {second}, so their units are "
         "unclear; save both as uint8, or both as floats on one scale"
     )
-
-
-def float32_holds(x: np.ndarray, name: str) -> None:
-    """Refuses a column whose variation is so small beside its offset that float32 loses it."""
-    if np.can_cast(x.dtype, np.float32):
-        return
-    low, high = x.min(0), x.max(0)
-    size = np.maximum(abs(low.astype(float)), abs(high.astype(float)))
-    spread = high.astype(float) - low.astype(float)
-    narrow = spread < 100 * np.spacing(size.astype(np.float32))
-    if x.dtype.kind == "f":  # a constant with rounding noise has no variation to lose
-        narrow &= spread > 100 * np.spacing(size)
-    for column in np.flatnonzero(narrow):
-        values = np.unique(x[:, column])
-        if len(np.unique(values.astype(np.float32))) < len(values):
-            raise ValueError(
-                f"column {column} of {name} runs only from {low[column]} to {high[column]}, "
-                "a variation that float32 would lose; subtract its offset first"
-            )

@@ -1,0 +1,112 @@
+"""What a loss is given, and what it gives back."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxae.core import seeds
+from jaxae.core.pytrees import Range, Scalar
+
+Model_contra = TypeVar("Model_contra", contravariant=True)
+
+
+class Batch(struct.PyTreeNode):
+    """Rows, and what goes with them.
+
+    - `x`: [rows, features]. `target`: what each row should give; by default, `x` itself.
+    - `weight`: each row's share, summing to 1. Average over rows with `mean`.
+    - `seeds`: one a row, new at each step. `keys` holds them as keys for `jax.random`.
+    - `step`: the step of training, for schedules.
+    - `value_range`: the lowest and highest value in all the data.
+    - `sampling`: for a minibatch, the share of all the rows that it leaves out.
+    - `unlabelled`: a second batch, of rows that have no target.
+    """
+
+    x: Array
+    target: Array
+    weight: Array
+    seeds: Array
+    step: int | Array = 0
+    value_range: Range | None = None
+    sampling: Scalar | None = None
+    unlabelled: "Batch | None" = None
+
+    @property
+    def keys(self) -> Array:
+        return seeds.keys(self.seeds)
+
+    @property
+    def observed(self) -> Array:
+        """Which entries of the target are not NaN."""
+        return ~jnp.isnan(self.target)
+
+    def mean(self, values: Array) -> Array:
+        """The weighted mean over rows, [rows, ...] -> [...]."""
+        mean = jnp.tensordot(self.weight, values, 1, precision="highest")
+        return mean.astype(jnp.result_type(values, self.x))
+
+    def pooled_mean(self, values: Array, pooled: Array | None) -> Array:
+        """`mean`, or for one chunk of the data the `pooled` mean, with this chunk's gradient.
+
+        The mean over chunks of any function of it, and of its gradient, is then that of the whole.
+        """
+        mean = self.mean(values)
+        return mean if pooled is None else stop_gradient(pooled) + (mean - stop_gradient(mean))
+
+
+class Aux(NamedTuple):
+    """What a loss reports beside its value.
+
+    - `terms`, `metrics`: named numbers for the history; the terms are those that add up to it.
+    - `pooled`: means over rows on which the loss depends nonlinearly. Where the data is taken in
+      chunks, a first pass averages them, and a second gives them back to the loss.
+    """
+
+    terms: Mapping[str, Array] = {}
+    metrics: Mapping[str, Array] = {}
+    pooled: object = None
+
+
+class Loss(Protocol[Model_contra]):
+    """Any function, or callable pytree, `loss(model, batch, pooled) -> (value, Aux)`.
+
+    It may leave out the `pooled` argument, and may return the value alone, or a dict of terms in
+    place of `Aux`. Each number may instead be one a row, of which the weighted mean is taken.
+    """
+
+    def __call__(
+        self, model: Model_contra, batch: Batch, pooled: object = None
+    ) -> tuple[Array, Aux]: ...
+
+
+class Scales(NamedTuple):
+    """What a solver can use to choose its units."""
+
+    baseline: Scalar  # about the loss of a model that has learnt nothing
+    code_means: tuple[Scalar, ...] = ()  # where the loss will take each layer's outputs, unless 0
+
+
+@runtime_checkable
+class TrainingLoss(Protocol):
+    """A loss with all that the trainers ask of one. `names.loss` gives any other the defaults."""
+
+    def __call__(self, model: object, batch: Batch, pooled: object = None) -> tuple[Array, Aux]: ...
+
+    @property
+    def ignores_padding(self) -> bool:
+        """Whether rows of zero weight are sure to have no effect, so that shapes can be reused."""
+
+    def scales(self, model: object, batch: Batch) -> Scales:
+        """Must call each layer of the model on inputs like those that it will train on."""
+
+    def for_validation(self) -> "TrainingLoss": ...
+
+    def beats_a_constant(self, model: object, batch: Batch) -> Array:
+        """Whether the model does better than the best output that ignores its input."""
+
+
+LEAST_GAIN = 0.002  # of what there is to learn; erased weights gain under a tenth of this

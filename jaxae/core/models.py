@@ -1,0 +1,185 @@
+"""The models, as pytrees, and their forward maths. Rows are examples; weights are [in, out]."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Protocol, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxae.core import names
+from jaxae.core.activations import Activation
+from jaxae.core.pytrees import T, fixed, private, static
+
+Affine: TypeAlias = Callable[[Array, Array], Array]  # (x, w) -> x w + b
+
+
+class Dense(struct.PyTreeNode):
+    """One layer, `s(x W + b)`.
+
+    `activation` is `"sigmoid"`, `"tanh"`, `"relu"`, `"silu"`, `"linear"`, or `"top-k"`, which
+    keeps the `k` largest ReLU units of each row; or a function; or a callable pytree, whose arrays
+    are learnt. `w` is None in a tied decoder, and `b` in a head without bias. A subclass may add
+    fields, and override `preactivate` or `activate`.
+    """
+
+    w: Array
+    b: Array
+    activation: str | Activation = "sigmoid"
+    k: int | None = static(None)
+
+    _affine: ClassVar[Affine | None] = None
+
+    def __post_init__(self) -> None:
+        vars(self)["activation"] = names.activation_field(self.activation)
+
+    def preactivate(self, x: Array) -> Array:
+        if self._affine is not None:
+            return self._affine(x, self.w)
+        product = private(x) @ private(self.w)
+        return product if self.b is None else product + private(self.b)
+
+    def activate(self, a: Array) -> Array:
+        return names.activation(self.activation, self.k)(a)
+
+    def __call__(self, x: Array) -> Array:
+        return self.activate(self.preactivate(x))
+
+    def before_and_after(self, x: Array) -> tuple[Array, Array]:
+        """The preactivations and the outputs, from one product unless a subclass must be called."""
+        a = self.preactivate(x)
+        return a, self.activate(a) if type(self).__call__ is Dense.__call__ else self(x)
+
+    @property
+    def unit(self) -> Activation:
+        """The activation as a value. Of a subclass's own, nothing is assumed."""
+        inherited = (type(self).activate, type(self).__call__) == (Dense.activate, Dense.__call__)
+        return names.activation(self.activation, self.k) if inherited else self.activate
+
+    def computed_by(self, affine: Affine | None) -> Self:
+        """The same layer, with another way to find x W + b: a solver's, which centres x first.
+
+        That is no field, so any changed copy of the layer is back to plain maths, and still right.
+        """
+        layer = self.replace()
+        vars(layer)["_affine"] = affine
+        return layer
+
+
+class Network(Protocol):
+    """What `encode`, `decode` and `Objective` need of a model. A tuple of them is stacked."""
+
+    @property
+    def encoders(self) -> Sequence[Dense]: ...
+
+    @property
+    def decoders(self) -> Sequence[Dense]: ...
+
+
+class Autoencoder(struct.PyTreeNode):
+    """An encoder and its decoder. When they are tied, `decoder.w` is None.
+
+    `fill` holds what the encoder sees in place of a missing entry; training with
+    `noise="missing"` sets it. With a leading axis, as from `fit_layers`, `model[i]` is one model.
+    """
+
+    encoder: Dense
+    decoder: Dense
+    fill: Array | None = fixed(None)
+
+    @property
+    def encoders(self) -> tuple[Dense]:
+        return (self.encoder,)
+
+    @property
+    def decoders(self) -> tuple[Dense]:
+        """The decoder with a matrix of its own: the encoder's, transposed, when tied."""
+        if self.decoder.w is not None:
+            return (self.decoder,)
+        return (self.decoder.replace(w=self.encoder.w.T).computed_by(self.decoder._affine),)
+
+    def __getitem__(self, index: int) -> Self:
+        if self.encoder.b.ndim == 1:
+            raise TypeError("this is one Autoencoder, with no leading axis to index")
+        position = range(len(self.encoder.b))[index]  # JAX would clamp an index out of range
+        return jax.tree.map(lambda leaf: leaf[position], self)
+
+
+class Classifier(struct.PyTreeNode):
+    """Encoders under a linear head, whose outputs are the logits of a softmax."""
+
+    encoders: tuple[Dense, ...]
+    head: Dense
+
+    @property
+    def decoders(self) -> tuple[Dense]:
+        return (self.head,)
+
+
+Stack: TypeAlias = tuple[Autoencoder, ...]
+Model: TypeAlias = Network | Sequence[Network]
+
+
+def as_stack(model: T | Sequence[T]) -> tuple[T, ...]:
+    return tuple(model) if type(model) in (tuple, list) else (model,)  # type: ignore[arg-type,return-value]
+
+
+def encoders(model: Model) -> tuple[Dense, ...]:
+    return tuple(layer for part in as_stack(model) for layer in part.encoders)
+
+
+def decoders(model: Model) -> tuple[Dense, ...]:
+    """From the top down."""
+    return tuple(layer for part in reversed(as_stack(model)) for layer in part.decoders)
+
+
+def unrolled(model: Model) -> tuple[Dense, ...]:
+    """Every layer from input to output."""
+    return encoders(model) + decoders(model)
+
+
+def forward(layers: Sequence[Dense], x: Array) -> Array:
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
+def encode(model: Model, x: Array) -> Array:
+    """The top layer's codes, [..., features] -> [..., hidden]."""
+    return forward(encoders(model), x)
+
+
+def decode(model: Model, h: Array) -> Array:
+    """The output for the top layer's codes, [..., hidden] -> [..., features]."""
+    return forward(decoders(model), h)
+
+
+def output(model: Model, x: Array) -> Array:
+    """An autoencoder's reconstruction, or a classifier's logits."""
+    return forward(unrolled(model), x)
+
+
+def fill_of(model: Model) -> Array | None:
+    return getattr(as_stack(model)[0], "fill", None)
+
+
+def fill_gaps(model: Model, x: Array) -> Array:
+    """`x` with its NaN entries set to the model's `fill`, or to zero as masking noise sets them."""
+    fill = fill_of(model)
+    return jnp.where(jnp.isnan(x), 0 if fill is None else fill, x)
+
+
+def _is_layer(node: object) -> bool:
+    return isinstance(node, Dense)
+
+
+def layers_in(model: object) -> list[Dense]:
+    """Every `Dense` in any pytree, as stored: a tied decoder follows its encoder, with no `w`."""
+    return list(filter(_is_layer, jax.tree.leaves(model, _is_layer)))
+
+
+def with_layers(model: T, layers: Sequence[Dense]) -> T:
+    """The inverse of `layers_in`."""
+    each = iter(layers)
+    return jax.tree.map(lambda n: next(each) if _is_layer(n) else n, model, is_leaf=_is_layer)

@@ -1,0 +1,20 @@
+"""The centre and spread of a sample's columns."""
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def moments(x: Array) -> tuple[Array, Array]:
+    """Each column's mean and spread. Missing entries are left out.
+
+    The spread is the standard deviation, but at least the median one, so that a column that is
+    nearly constant, like a corner pixel, does not get huge weights.
+    """
+    seen = ~jnp.isnan(x)
+    count = jnp.maximum(seen.sum(0), 1)
+    mean = jnp.where(seen, x, 0).sum(0) / count
+    std = jnp.sqrt((jnp.where(seen, x - mean, 0) ** 2).sum(0) / count)
+    varies = std > 8 * jnp.finfo(x.dtype).eps * jnp.abs(mean)  # by more than the mean's rounding
+    median = jnp.sort(jnp.where(varies, std, jnp.inf))[varies.sum() // 2]
+    fallback = jnp.where(mean.any(), jnp.abs(mean).max(), 1)
+    return mean, jnp.maximum(std, jnp.where(varies.any(), median, fallback))

@@ -1,0 +1,167 @@
+"""What an autoencoder minimises: one objective, of which sparse and denoising are settings."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxae.core import activations, models, names, penalties
+from jaxae.core.activations import Activation
+from jaxae.core.batch import LEAST_GAIN, Aux, Batch, Scales
+from jaxae.core.errors import EntryError, Error
+from jaxae.core.models import Dense, Model
+from jaxae.core.moments import moments
+from jaxae.core.noises import Noise, RowNoise
+from jaxae.core.penalties import Penalty
+from jaxae.core.pytrees import Scalar, Setting, at_step, hold_as_nodes, is_off
+
+TERMS = ("reconstruction", "weight_decay", "sparsity", "l1", "contraction", "revival", "penalty")
+
+
+class Objective(struct.PyTreeNode):
+    """The built-in loss. Numbers are leaves, so a new value compiles nothing.
+
+    Any number may be a schedule: a function of the step, such as `optax.linear_schedule(...)`.
+    A setting that is None is left out of the program, and costs no time.
+
+    - `corruption`, `noise`: the level and kind of input noise; see `corrupt`. With
+      `noise="missing"` the data may itself hold NaN, which is left out of the error.
+    - `error`: `"squared"`, `"cross_entropy"` for a sigmoid output, or your own `error(z, target)`,
+      which gives one value an entry.
+    - `emphasis`: the weight of a corrupted entry's error; an untouched entry's is 1.
+    - `sparsity`, `sparsity_weight`: ρ and β of the KL term, for sigmoid units.
+    - `weight_decay`: λ, on every stored matrix.
+    - `l1`: the weight of the codes' L1 norm.
+    - `contraction`: the weight of the squared Frobenius norm of each encoder's Jacobian.
+    - `revival`: the pull on top-k units that no row uses.
+    - `penalty`, `penalty_weight`: your own term. `penalty(encoder, inputs, codes)` is called for
+      each layer, and returns one value a row, or one number that depends on the weights alone.
+    """
+
+    corruption: Setting = 0.0
+    noise: str | Noise | RowNoise = "mask"
+    error: str | Error | EntryError = "squared"
+    sparsity: Setting = 0.1
+    sparsity_weight: Setting = 0.0
+    weight_decay: Setting = 0.0
+    l1: Setting | None = None
+    contraction: Setting | None = None
+    emphasis: Setting | None = None
+    revival: Setting = 0.01
+    penalty: Penalty | None = None
+    penalty_weight: Setting = 1.0
+
+    ignores_padding = True
+    __post_init__ = hold_as_nodes
+
+    def __call__(
+        self, model: Model, batch: Batch, pooled: Sequence[Array | None] | None = None
+    ) -> tuple[Array, Aux]:
+        now = at_step(self, batch.step)
+        h, entry_weight = now._corrupted(model, batch)
+        parts, activity = [], []
+        for depth, encoder in enumerate(models.encoders(model)):
+            x, (a, h) = h, encoder.before_and_after(h)
+            rho_hat = None
+            if now._needs_activity(encoder.unit):
+                rho_hat = batch.pooled_mean(h, None if pooled is None else pooled[depth])
+            activity.append(rho_hat)
+            parts += now._penalties(batch, encoder, x, a, h, rho_hat)
+        *upper, output = models.decoders(model)
+        a, z = output.before_and_after(models.forward(upper, h))
+        parts.append(("reconstruction", now._error(batch, entry_weight, a, z)))
+        if not is_off(now.weight_decay):
+            decay = penalties.decay(models.layers_in(model))
+            parts.append(("weight_decay", now.weight_decay * decay))
+        terms = {name: _sum([v for n, v in parts if n == name], z) for name in TERMS}
+        return _sum([value for _, value in parts], z), Aux(terms, pooled=activity)
+
+    def _corrupted(self, model: Model, batch: Batch) -> tuple[Array, Scalar | None]:
+        """The encoder's input, and the weight of each entry's error unless all are 1."""
+        noise = names.noise(self.noise)
+        x, chosen = noise(batch, self.corruption)
+        weight = None if self.emphasis is None else jnp.where(chosen, self.emphasis, 1)
+        if noise.leaves_gaps:
+            return models.fill_gaps(model, x), batch.observed * (1 if weight is None else weight)
+        return x, weight
+
+    def _error(self, batch: Batch, entry_weight: Scalar | None, a: Array, z: Array) -> Array:
+        target = batch.target.astype(z.dtype)
+        if names.noise(self.noise).leaves_gaps:
+            target = jnp.nan_to_num(target)
+        errors = names.error(self.error)(a, z, target)
+        return batch.mean((errors if entry_weight is None else entry_weight * errors).sum(-1))
+
+    def _needs_activity(self, unit: Activation) -> bool:
+        return activations.threshold(unit) is not None or self._is_sparse(unit)
+
+    def _is_sparse(self, unit: Activation) -> bool:
+        return activations.is_probability(unit) and not is_off(self.sparsity_weight)
+
+    def _penalties(
+        self, batch: Batch, encoder: Dense, x: Array, a: Array, h: Array, rho_hat: Array | None
+    ) -> Iterator[tuple[str, Array]]:
+        """The terms on one encoder, with inputs x, preactivations a and codes h."""
+        if rho_hat is not None and self._is_sparse(encoder.unit):
+            yield "sparsity", self.sparsity_weight * penalties.kl(batch, self.sparsity, rho_hat, h)
+        if rho_hat is not None and (threshold := activations.threshold(encoder.unit)):
+            yield "revival", self.revival * penalties.revival(batch, threshold(a), a, rho_hat)
+        if self.l1 is not None:
+            yield "l1", self.l1 * penalties.l1(batch, h)
+        if self.contraction is not None:
+            yield "contraction", self.contraction * penalties.contraction(batch, encoder, a)
+        if self.penalty is not None:
+            yield "penalty", self.penalty_weight * penalties.own(batch, self.penalty, encoder, x, h)
+
+    def for_output(self, activation: str | Activation) -> Self:
+        """This objective for an upper layer: squared error, if ours needs another decoder."""
+        needed = names.error(self.error).output
+        return (
+            self
+            if needed in (None, names.activation(activation))
+            else self.replace(error="squared")
+        )
+
+    def for_validation(self) -> Self:
+        return self
+
+    def code_mean(self) -> Scalar:
+        """The mean activation that the KL term asks for, or 0 without it."""
+        return self.sparsity * (self.sparsity_weight > 0)
+
+    def scales(self, model: Model, batch: Batch) -> Scales:
+        now = at_step(self, batch.step)
+        z = models.output(model, now._corrupted(model, batch)[0])
+        # The error of missing each column by its spread; for cross-entropy, of a coin's toss.
+        error, (mean, spread) = names.error(self.error), moments(batch.target.astype(z.dtype))
+        miss = jnp.abs(error(0 * mean, mean + spread, mean).sum())
+        baseline = jnp.where((miss > 0) & (miss < math.inf), miss, 1)
+        return Scales(baseline, (now.code_mean(),) * len(models.encoders(model)))
+
+    def beats_a_constant(self, model: Model, batch: Batch) -> Array:
+        now = at_step(self, batch.step)
+        x, entry_weight = now._corrupted(model, batch)
+        *lower, output = models.unrolled(model)
+        a, z = output.before_and_after(models.forward(lower, x))
+        target = batch.target.astype(z.dtype)
+
+        def error_of(z: Array) -> Array:
+            z = jnp.broadcast_to(jnp.nan_to_num(z), target.shape)
+            return now._error(batch, entry_weight, activations.inverse(output.unit, z), z)
+
+        # The targets' mean is the best constant for our errors; for others, ours may be nearer.
+        constant = jnp.fmin(error_of(jnp.nanmean(target, 0)), error_of(z.mean(0)))
+        to_learn = jnp.fmax(constant - error_of(target), 0)
+        gain = constant - now._error(batch, entry_weight, a, z)
+        return (gain > LEAST_GAIN * to_learn) | ~(
+            jnp.nanmax(target, 0) > jnp.nanmin(target, 0)
+        ).any()
+
+
+def _sum(values: list[Array], like: Array) -> Array:
+    return functools.reduce(operator.add, values) if values else like.dtype.type(0)

@@ -1,0 +1,94 @@
+"""What a classifier minimises: the negative log-likelihood, and its regularisers."""
+
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxae.core import models, names, noises, penalties, seeds
+from jaxae.core.batch import LEAST_GAIN, Aux, Batch, Scales
+from jaxae.core.models import Classifier
+from jaxae.core.noises import Noise, RowNoise
+from jaxae.core.pytrees import Setting, at_step, hold_as_nodes
+
+
+class Supervision(struct.PyTreeNode):
+    """The loss of `finetune`, which describes the settings. A batch's targets are its labels."""
+
+    weight_decay: Setting = 0.0
+    corruption: Setting = 0.0
+    noise: str | Noise | RowNoise = "mask"
+    dropout: Setting = 0.0
+    label_smoothing: Setting = 0.0
+    consistency: Setting = 1.0
+    radius: Setting | None = None
+
+    ignores_padding = True
+    __post_init__ = hold_as_nodes
+
+    def __call__(self, model: Classifier, batch: Batch, pooled: None = None) -> tuple[Array, Aux]:
+        now = at_step(self, batch.step)
+        h = now._corrupted(batch)
+        for depth, encoder in enumerate(model.encoders):
+            h = noises.dropout(batch, encoder(h), now.dropout, depth)
+        errors = optax.softmax_cross_entropy(model.head(h), now._targets(model, batch))
+        terms = {
+            "cross_entropy": batch.mean(errors),
+            "weight_decay": now.weight_decay * penalties.decay([model.head]),
+        }
+        if now.radius is not None:
+            terms["consistency"] = now.consistency * now._inconsistency(
+                model, batch.unlabelled or batch
+            )
+        return jnp.asarray(sum(terms.values())), Aux(terms)
+
+    def _corrupted(self, batch: Batch) -> Array:
+        return names.noise(self.noise)(batch, self.corruption)[0]
+
+    def _targets(self, model: Classifier, batch: Batch) -> Array:
+        hot = (batch.target[:, None] == jnp.arange(model.head.w.shape[1])).astype(batch.x.dtype)
+        hot /= hot.sum(-1, keepdims=True)  # a traced label out of range shows as NaN
+        return optax.smooth_labels(hot, self.label_smoothing)
+
+    def _inconsistency(self, model: Classifier, batch: Batch) -> Array:
+        """The KL divergence by which a step of length `radius` can move each row's prediction.
+
+        This is virtual adversarial training: one power iteration finds the worst direction.
+        """
+        # On clean rows, a model could meet this term by ignoring them, and read only noisy ones.
+        x = self._corrupted(batch)
+        before = stop_gradient(jax.nn.log_softmax(models.output(model, x)))
+
+        def divergence(step: Array) -> Array:
+            after = jax.nn.log_softmax(models.output(model, x + step))
+            return (jnp.exp(before) * (before - after)).sum(-1)
+
+        def to_radius(step: Array) -> Array:
+            step /= jnp.abs(step).max(-1, keepdims=True) + 1e-30  # its square may underflow
+            return self.radius * step / (jnp.linalg.norm(step, axis=-1, keepdims=True) + 1e-6)
+
+        draws = seeds.uniform(seeds.derive(batch.seeds, len(model.encoders) + 1), x.shape[1])
+        worst = jax.grad(lambda step: divergence(step).sum())(to_radius(draws - 0.5))
+        return batch.mean(divergence(to_radius(stop_gradient(worst))))
+
+    def for_validation(self) -> Self:
+        """The plain negative log-likelihood, without noise or penalties."""
+        return type(self)()
+
+    def scales(self, model: Classifier, batch: Batch) -> Scales:
+        models.output(model, at_step(self, batch.step)._corrupted(batch.unlabelled or batch))
+        return Scales(math.log(model.head.w.shape[1] + 1))
+
+    def beats_a_constant(self, model: Classifier, batch: Batch) -> Array:
+        targets = at_step(self, batch.step)._targets(model, batch)
+        ours = batch.mean(optax.softmax_cross_entropy(models.output(model, batch.x), targets))
+        constant, perfect = (
+            jax.scipy.special.entr(p).sum() for p in (batch.mean(targets), targets[0])
+        )
+        one_class = (batch.target == batch.target[0]).all()
+        return (constant - ours > LEAST_GAIN * (constant - perfect)) | one_class

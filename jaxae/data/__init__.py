@@ -1,0 +1,1 @@
+"""From what users bring to batches: checks, sources, chunks and sharding."""

@@ -1,0 +1,76 @@
+"""The weighted mean of a function over all the rows of a source, a chunk at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxae.core.pytrees import T
+from jaxae.data import sharding
+from jaxae.data.compilation import HOT, jit
+from jaxae.data.examples import Examples
+from jaxae.data.protocols import Reader
+from jaxae.data.tables import TableReader
+
+Mean = TypeVar("Mean")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _of_chunk(fn: Callable[[T, Examples], Mean], args: T, chunk: Examples) -> Mean:
+    """Jitted so that finding its shapes, and then running it, trace it only once."""
+    return fn(args, chunk)
+
+
+@jit(HOT, static=(0,), donated=(1,))
+def _accumulate(
+    fn: Callable[[T, Examples], Mean], so_far: tuple[Mean, Array], args: T, chunk: Examples
+) -> tuple[Mean, Array]:
+    mean, weight = so_far
+    added = chunk.weights(weight.dtype)[1]
+    share = added / jnp.where(added == 0, 1, weight + added)
+    value = _of_chunk(fn, args, chunk)
+    return jax.tree.map(
+        lambda m, v: m + (share * (v - m)).astype(m.dtype), mean, value
+    ), weight + added
+
+
+def mean(fn: Callable[[T, Examples], Mean], args: T, reader: Reader) -> Mean:
+    """The mean of `fn(args, chunk)`, each chunk counting by its weight."""
+
+    def nothing(chunk: Examples) -> tuple[Mean, Array]:
+        shapes = _of_chunk.eval_shape(fn, args, chunk)
+        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+        return zeros, np.zeros((), jnp.result_type(float))  # type: ignore[return-value]
+
+    if not reader.layout.traced:
+        so_far = None
+        for chunk in reader.chunks():
+            so_far = so_far or sharding.replicated(nothing(chunk), reader.layout.mesh)
+            # Waiting keeps the host from reading ahead without limit.
+            so_far = _accumulate(fn, jax.block_until_ready(so_far), args, chunk)
+        assert so_far is not None
+        return so_far[0]
+
+    assert isinstance(reader, TableReader)  # no other can be traced
+    size, (whole, rest) = reader.chunk, divmod(reader.rows - 1, reader.chunk)
+    last = reader.chunk_at(whole * size, rest + 1, sharding.divisible(rest + 1, reader.layout.mesh))
+    if not whole:
+        return _of_chunk(fn, args, last)
+
+    def add(so_far: tuple[Mean, Array], first: Array) -> tuple[tuple[Mean, Array], None]:
+        count = jnp.minimum(size, reader.rows - first) if reader.layout.padded else size
+        return _accumulate(fn, so_far, args, reader.chunk_at(first, count, size)), None
+
+    if reader.layout.padded:
+        first = reader.chunk_at(0, size, size)
+        return jax.lax.scan(add, nothing(first), size * np.arange(whole + 1))[0][0]
+    so_far = jax.lax.scan(add, nothing(last), size * np.arange(whole))[0]
+    return _accumulate(fn, so_far, args, last)[0]
+
+
+def is_one_chunk(reader: Reader) -> bool:
+    return isinstance(reader, TableReader) and reader.rows <= reader.chunk

@@ -1,0 +1,180 @@
+"""Passes over rows, in chunks of a few fixed shapes: flat memory, and no new compilation."""
+
+import mmap
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import DTypeLike
+
+from jaxae.core.pytrees import T
+from jaxae.data.arrays import Data, floats, owned
+from jaxae.data.compilation import is_tracer, jit, on_cpu, tracing
+
+Result = TypeVar("Result")
+
+CHUNK_ENTRIES = 2**20  # on a CPU, a chunk's widest layer stays in cache
+SPILL_BYTES = 2**25  # larger results from a memmap go to a temporary file
+ALIGNMENT = 64  # bytes, at which JAX on a CPU uses an array without copying it
+
+
+def on_accelerator(x: object) -> bool:
+    return isinstance(x, jax.Array) and not on_cpu()
+
+
+def device_bytes() -> int:
+    """An accelerator's memory; 0 on a CPU, where data placed on the device is only a copy."""
+    return 0 if on_cpu() else (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+
+
+def fits_on_device(x: Data) -> bool:
+    return 4 * x.size < device_bytes() // 4
+
+
+def placed(x: Data) -> Data:
+    """`x` on the accelerator if it fits, so that several stages send it only once."""
+    if isinstance(x, np.ndarray) and fits_on_device(x) and not tracing():
+        return jnp.asarray(floats(x)).block_until_ready()
+    return x
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def widest(model: object) -> int:
+    return max(max(np.shape(leaf), default=1) for leaf in jax.tree.leaves(model))
+
+
+def chunk_rows(rows: int, width: int) -> int:
+    entries = CHUNK_ENTRIES if on_cpu() else 16 * CHUNK_ENTRIES
+    return min(power_of_two(rows), max(256, entries // power_of_two(max(width, 64))))
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An aligned array."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def like(x: Data, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Room for a result from `x`: in a temporary file, if `x` is a memmap and the result large."""
+    if isinstance(x, np.memmap) and np.prod(shape) * np.dtype(dtype).itemsize > SPILL_BYTES:
+        with tempfile.TemporaryFile() as file:
+            return np.memmap(file, dtype, "w+", shape=shape)
+    return empty(shape, dtype)
+
+
+def release(x: Data) -> None:
+    """Unmaps the pages that a memmap has touched, so that resident memory stays flat."""
+    # A copy-on-write map would lose its edits.
+    if isinstance(x, np.memmap) and x.mode not in (None, "c") and hasattr(mmap, "MADV_DONTNEED"):
+        base = x.base
+        while isinstance(base, np.ndarray):
+            base = base.base
+        if isinstance(base, mmap.mmap):
+            base.madvise(mmap.MADV_DONTNEED)
+
+
+def slices(x: Data, size: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
+    """`size` rows at a time, or as many as stay in cache, each with the number of its first."""
+    host = np.asarray(x)
+    size = size or max(1, CHUNK_ENTRIES * len(host) // max(host.size, 1))
+    for start in range(0, len(host), size):
+        yield start, host[start : start + size]
+        release(x)
+
+
+def padded(x: np.ndarray, size: int) -> Data:
+    """`size` rows of floats. Padding repeats a row, since zeros may not be valid data."""
+    rows = floats(x)
+    return rows if len(x) == size else np.concatenate([rows, rows[-1:].repeat(size - len(x), 0)])
+
+
+def gather(x: Data, index: Data) -> Data:
+    """`x[index]`, where it is cheapest to take."""
+    if is_tracer(x) or is_tracer(index) or on_accelerator(x):
+        return jnp.asarray(owned(x))[index]
+    host, flat = np.asarray(x), np.ravel(index)
+    rows = empty((len(flat), *host.shape[1:]), host.dtype)
+    if isinstance(x, np.memmap):
+        # In file order, a stretch at a time: each page is read once, and few are held.
+        order = np.argsort(flat)
+        stretch = flat[order] // max(1, SPILL_BYTES // host[0].nbytes)
+        for part in np.split(order, np.flatnonzero(np.diff(stretch)) + 1):
+            rows[part] = host[flat[part]]
+            release(x)
+    elif host.flags.c_contiguous:
+        host.take(flat, 0, rows, mode="clip")
+    else:  # `take` would first copy all of it
+        rows[:] = host[flat]
+    return rows.reshape(index.shape + host.shape[1:])
+
+
+@jit({}, static=(0,))
+def _apply(fn: Callable[[T, Array], Result], model: T, x: Data) -> Result:
+    with jax.default_matmul_precision("highest"):  # the same outputs on every kind of device
+        return fn(model, jnp.asarray(floats(x)))
+
+
+@jit({}, static=(0, 3))
+def _map_traced(fn: Callable[[T, Array], Result], model: T, x: Data, size: int) -> Result:
+    if len(x) <= size:
+        return _apply(fn, model, x)
+    return jax.lax.map(lambda row: _apply(fn, model, row), x, batch_size=size)
+
+
+def map_rows(fn: Callable[[T, Array], Result], model: T, x: Data, size: int = 0) -> Result:
+    """`fn(model, x)`, `size` rows at a time, for an `fn` that treats each row by itself.
+
+    It has finished with any NumPy array by the time it returns.
+    """
+    rows = len(x)
+    size = size or (1 if rows == 1 else chunk_rows(rows, widest(model)))
+    if rows == size or on_accelerator(x) or tracing(model, x):
+        model, x = owned((model, x if isinstance(x, jax.Array) else floats(x)))
+        return _apply(fn, model, x) if rows == size else _map_traced(fn, model, x, size)
+    if rows < size:
+        result = _apply(fn, model, padded(np.asarray(x), size))
+        return jax.tree.map(lambda part: jax.device_put(np.asarray(part)[:rows]), result)
+
+    def store(start: int, result: Result) -> None:
+        for output, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(result), strict=True):
+            output[start : start + size] = np.asarray(part)[: rows - start]
+            release(output)
+
+    results = ((start, _apply(fn, model, padded(part, size))) for start, part in slices(x, size))
+    pending = next(results)
+    outputs = jax.tree.map(lambda a: like(x, (rows, *a.shape[1:]), a.dtype), pending[1])
+    for following in results:  # one chunk is computed while the last is stored
+        store(*pending)
+        pending = following
+    store(*pending)
+    return jax.tree.map(lambda a: a if isinstance(a, np.memmap) else jax.device_put(a), outputs)
+
+
+def map_padded(
+    fn: Callable[[Data], Array], x: Data, shape: tuple[int, ...], closed_over: object
+) -> Array:
+    """A jitted `fn(x)` in one piece, as `shape`. Padding lets row counts share programs."""
+    if on_accelerator(x) or tracing(x, closed_over):
+        return fn(owned(floats(x))).reshape(shape)
+    result = np.asarray(fn(padded(np.asarray(x), power_of_two(len(x)))))
+    return jax.device_put(result[: len(x)].reshape(shape))
+
+
+def observed_from(x: Data, filled: Array) -> Data:
+    """`filled`, with the entries of `x` that are not NaN restored to all their digits."""
+    if is_tracer(filled) or np.can_cast(x.dtype, filled.dtype):
+        return filled
+    exact = like(x, x.shape, np.float64)  # JAX would round float64 and large integers
+    for (start, given), (_, guess) in zip(slices(x), slices(filled), strict=True):
+        exact[start : start + len(given)] = np.where(np.isnan(given), guess, given)
+        release(exact)
+    return exact

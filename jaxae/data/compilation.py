@@ -1,0 +1,111 @@
+"""Knowing when we are traced, and compiling each program for the way it is used.
+
+A whole run can take two seconds on a CPU and less on a GPU, so compilation is much of it.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import ParamSpec, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxae.core.pytrees import T
+
+P = ParamSpec("P")
+Options: TypeAlias = Mapping[str, int]
+
+# For programs that run once: these compile several times sooner, and run a little slower.
+ONCE: Options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+# For inner loops: use AVX-512 where there is any.
+HOT: Options = {"xla_cpu_prefer_vector_width": 512}
+# Trying out generated kernels for each product takes several times longer than compiling.
+_GPU: Options = {"xla_gpu_enable_triton_gemm": False}
+
+_probe = jax.jit(lambda: 0)
+
+
+def is_tracer(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def tracing(*trees: object) -> bool:
+    """Whether we are under `jit`, or under `vmap` or `grad` over any of these values."""
+    return any(map(is_tracer, jax.tree.leaves(trees))) or is_tracer(_probe())
+
+
+def when(condition: bool | Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`lax.cond` when traced; else a plain `if`, so that `compute` may stream data."""
+    if is_tracer(condition):
+        return jax.lax.cond(condition, compute, lambda: otherwise)
+    return compute() if condition else otherwise
+
+
+def required(condition: bool | Array, value: T, message: Callable[[], str]) -> T:
+    """`value`, if it passes a check. A traced check cannot raise, so it makes `value` NaN."""
+    if is_tracer(condition):
+        return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jnp.nan), value)
+    if not condition:
+        raise ValueError(message())
+    return value
+
+
+def marked(tree: T, *checked: object) -> T:
+    """`tree`, with NaN for its floats if `required` has marked a mistake in anything `checked`."""
+    marks = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(checked) if is_tracer(leaf)]
+    return spoilt(tree, jnp.array(marks).any()) if marks else tree
+
+
+def spoilt(tree: T, condition: Array) -> T:
+    """`tree` times NaN where `condition` holds, which spoils its gradient too."""
+    factor = jnp.where(condition, jnp.nan, 1)
+    return jax.tree.map(
+        lambda a: a * factor if jnp.issubdtype(jnp.result_type(a), jnp.floating) else a, tree
+    )
+
+
+def platform() -> str:
+    """Where programs run. `jax.default_backend` overlooks `jax.default_device`."""
+    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    return device if isinstance(device, str) else device.platform
+
+
+def on_cpu() -> bool:
+    return platform() == "cpu"
+
+
+@functools.cache
+def _is_known(name: str, value: int) -> bool:
+    """XLA drops options from one release to the next, and refuses those that it does not know."""
+    try:
+        _probe.lower().compile({name: value})  # type: ignore[dict-item]
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def jit(
+    cpu_options: Options, static: tuple[int, ...] = (), donated: tuple[int, ...] = ()
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`jax.jit` with compiler options, which JAX allows on an outermost call only."""
+
+    def decorate(fn: Callable[P, T]) -> Callable[P, T]:
+        compiled = functools.partial(jax.jit, fn, static_argnums=static, donate_argnums=donated)
+        plain = compiled()
+
+        @functools.cache
+        def tuned(platform: str) -> Callable[P, T]:
+            wanted = {"cpu": cpu_options, "gpu": _GPU}.get(platform, {})
+            options = {name: value for name, value in wanted.items() if _is_known(name, value)}
+            return compiled(compiler_options=options) if options else plain
+
+        @functools.wraps(fn)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            where = platform()
+            bare = (where == "cpu" and not cpu_options) or tracing(args)
+            return (plain if bare else tuned(where))(*args, **kwargs)
+
+        return call
+
+    return decorate

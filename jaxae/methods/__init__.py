@@ -1,0 +1,1 @@
+"""One job a file, each built on the trainers."""

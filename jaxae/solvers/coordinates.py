@@ -1,0 +1,139 @@
+"""The variables that the solvers move. They change the conditioning, never the objective.
+
+Each layer is trained as `(x − centre) (W₀ + U V) + c₀ + u d`, from V = 0 and d = 0. Centring
+removes the one large eigenvalue that a non-zero mean gives the curvature, and the units U and u
+make a step mean the same on data of any scale. The loss sees only the real model, with W and b.
+"""
+
+from typing import Generic
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxae.core import activations, models
+from jaxae.core.models import Dense
+from jaxae.core.moments import moments
+from jaxae.core.pytrees import T, completed, learnt
+from jaxae.solvers.protocol import Survey
+
+WIDEST_WHITENED = 2048  # beyond this a covariance costs more than it saves
+# These were searched for on validation rows of MNIST, Fashion-MNIST, the digits and a table.
+RIDGE = 0.6  # added to the covariance of the scaled inputs before whitening
+WHITENED_OUTPUT_GAIN = 0.6  # the last layer's steps, beside the others'
+PACE = 0.25  # of Adam's steps, beside those of a lone bounded layer
+BIAS_GAIN = 6.0  # a bias's step, beside a weight's
+MOST_COHERENCE = 200.0  # MNIST's is about this; wider or more correlated inputs take smaller steps
+CODE_SPREAD = 0.25  # the least assumed of sigmoid codes, which may have yet to fill their range
+# An 8-layer stack from a random start collapsed at the usual pace; it halves past 6 layers.
+SHALLOW_LAYERS, MOST_HALVINGS = 6, 3
+
+
+class Frame(struct.PyTreeNode):
+    """One layer's origin and units: U is `inputs` (a diagonal or a matrix) times `outputs`."""
+
+    centre: Array
+    at_centre: Array  # c₀, the first preactivations there
+    inputs: Array
+    outputs: Array
+    bias: Array
+
+    def matrix(self, origin: Array, offset: Array) -> Array:
+        v = offset * self.outputs
+        return origin + (self.inputs @ v if self.inputs.ndim == 2 else self.inputs[:, None] * v)
+
+    def layer(self, layer: Dense, w: Array, offset: Array) -> Dense:
+        """`layer` with its real bias, given the matrix `w` that it uses and the bias's `offset`."""
+        at_centre = self.at_centre + self.bias * offset
+        real = layer.replace(b=at_centre - jnp.matmul(self.centre, w, precision="highest"))
+        # Subtracting before the product keeps data with a large offset safe in bfloat16.
+        return real.computed_by(lambda x, w: (x - self.centre) @ w + at_centre)
+
+
+class Coordinates(struct.PyTreeNode, Generic[T]):
+    """Maps a solver's `params`, which have the model's structure, to the model.
+
+    Arrays outside the `frames` move in units of `pace`. With no frames at all, `params` are the
+    weights themselves.
+    """
+
+    origin: T
+    frames: dict[int, Frame] | None = None
+    pace: float = 1.0
+
+    def start(self) -> T:
+        params = learnt(self.origin)
+        return params if self.frames is None else jax.tree.map(jnp.zeros_like, params)
+
+    def model(self, params: T) -> T:
+        if self.frames is None:
+            return completed(params, self.origin)
+        moved = jax.tree.map(lambda a, step: a + self.pace * step, learnt(self.origin), params)
+        model = completed(moved, self.origin)
+        layers, origins, offsets = map(models.layers_in, (model, self.origin, params))
+        for i, frame in sorted(self.frames.items()):
+            if offsets[i].w is not None:
+                layers[i] = layers[i].replace(w=frame.matrix(origins[i].w, offsets[i].w))
+            if offsets[i].b is not None:
+                layers[i] = frame.layer(layers[i], _matrix_of(layers, i), offsets[i].b)
+        return models.with_layers(model, layers)
+
+
+def _matrix_of(layers: list[Dense], i: int) -> Array:
+    return layers[i - 1].w.T if layers[i].w is None else layers[i].w
+
+
+def centred(model: T, survey: Survey, whiten: bool) -> Coordinates[T]:
+    """Coordinates for a model, with a frame for each layer whose inputs were seen."""
+    stored = models.layers_in(model)
+    ran = [stored[i].replace(w=_matrix_of(stored, i)) for i in survey.inputs]
+    target, frames = survey.target, {}
+    reconstructs = bool(ran) and target.shape[1:] == ran[-1].w.shape[1:]
+    # A lone layer of bounded units recovers from large steps; ReLUs die, and deep stacks saturate.
+    lone = reconstructs and len(ran) == 2 and activations.saturates(ran[0].unit)
+    pace = 1 if lone else PACE / 2 ** min(max(len(ran) - SHALLOW_LAYERS, 0), MOST_HALVINGS)
+    for depth, (layer, (i, x)) in enumerate(zip(ran, survey.inputs.items(), strict=True)):
+        centre, spread = moments(x)
+        below, last = ran[depth - 1], depth == len(ran) - 1
+        if depth and activations.is_probability(below.unit) and below.w.shape[1] == x.shape[1]:
+            spread = jnp.maximum(spread, CODE_SPREAD)
+            for code_mean in survey.scales.code_means[depth - 1 : depth]:
+                centre = jnp.where(code_mean > 0, code_mean, centre)
+        if layer.b is None:  # nothing could absorb the centre
+            centre = jnp.zeros_like(centre)
+        if activations.saturates(layer.unit) or (last and not reconstructs):
+            unit = jnp.ones((), x.dtype)
+        elif last:
+            unit = moments(target.astype(x.dtype))[1]
+        else:
+            unit = moments(Dense.preactivate(layer, x))[1].mean()
+        inputs, z = 1 / spread, (x - x.mean(0)) / spread
+        gain: float | Array
+        if whiten:
+            gain = bias = WHITENED_OUTPUT_GAIN if last else 1.0
+            if len(centre) <= WIDEST_WHITENED:
+                inputs = inputs[:, None] * _whitening(z)
+        else:
+            gain, bias = pace * jnp.minimum(1, MOST_COHERENCE / _coherence(z)), pace * BIAS_GAIN
+        frames[i] = Frame(
+            centre, Dense.preactivate(layer, centre), inputs, gain * unit, bias * unit
+        )
+    return Coordinates(model, frames, 1.0 if whiten else PACE)
+
+
+def _coherence(z: Array) -> Array:
+    """How far a preactivation can move when each of its weights moves by 1, as in a step of Adam.
+
+    That is √(features × the top eigenvalue of the covariance), here from one power iteration.
+    """
+    direction = z[:16] @ z.T @ z
+    direction /= jnp.linalg.norm(direction, axis=1, keepdims=True) + 1e-30
+    return jnp.sqrt(z.shape[1] * ((z @ direction.T) ** 2).mean(0).max())
+
+
+def _whitening(x: Array) -> Array:
+    """A matrix M with M Mᵀ = (Σ + εI)⁻¹."""
+    identity = jnp.eye(x.shape[1], dtype=x.dtype)
+    factor = jnp.linalg.cholesky(x.T @ x / len(x) + RIDGE * identity)
+    return jax.scipy.linalg.solve_triangular(factor.T, identity)

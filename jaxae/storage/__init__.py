@@ -1,0 +1,95 @@
+"""Saving and loading models. docs/file-format.md describes the files."""
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxae.core import models
+from jaxae.core.models import Autoencoder, Classifier
+from jaxae.data import files, networks
+from jaxae.data.files import Json
+from jaxae.methods.anomalies import Detector
+from jaxae.storage.outlines import Builder, MissingPiece, Outliner, from_format_1
+from jaxae.training.history import History
+
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError)
+
+
+def save(path: str | os.PathLike[str], model: object) -> None:
+    """Writes an `Autoencoder`, stack, `Classifier` or `Detector` to a safetensors file.
+
+    A model may hold your own classes and named functions, or be a pytree of your own: the file
+    keeps their names and arrays, and `load` must be given them. An earlier file at `path` stays
+    whole until the new one is complete.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"save takes the path first, then the model; got {type(path).__name__}")
+    _check(model)
+    outliner = Outliner()
+    outline = json.loads(json.dumps(outliner.outline(model, "model")))
+    try:
+        _check(Builder(outliner.arrays, outliner.pieces).build(outline, "model"))
+    except _DAMAGE as error:
+        raise ValueError(
+            f"this model could not be rebuilt from its fields ({error}), so it was not saved"
+        ) from error
+    description = {"model": outline, "checksum": _checksum(outline, outliner.arrays)}
+    files.write(Path(path).expanduser(), outliner.arrays, description)
+
+
+def load(path: str | os.PathLike[str], classes: Iterable[Callable[..., object]] = ()) -> object:
+    """Reads a model written by `save`. It needs no template, and runs no code from the file.
+
+    `classes` lists your own classes and functions that the model holds; they are found by name.
+    """
+    arrays, description, version = files.read(Path(path).expanduser())
+    pieces = {piece.__name__: piece for piece in classes}
+    try:
+        if not isinstance(description, dict):
+            raise ValueError("it has no outline")
+        outline = description["model"]
+        if description["checksum"] != _checksum(outline, arrays):
+            raise ValueError("its checksum is wrong")
+        outline = from_format_1(outline) if version == 1 else outline
+        model = Builder(arrays, pieces).build(outline, "model")
+        _check(model)
+    except MissingPiece as missing:
+        raise ValueError(
+            f"{path} holds your own {missing}; pass it, as in load(path, classes=[{missing}])"
+        ) from None
+    except _DAMAGE as error:
+        raise ValueError(
+            f"{path} is damaged or is not a model ({error}); use a whole file from jaxae.save"
+        ) from None
+    return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, model)
+
+
+def _checksum(outline: Json, arrays: dict[str, np.ndarray]) -> int:
+    checksum = zlib.crc32(json.dumps(outline, sort_keys=True).encode())
+    for name, array in sorted(arrays.items()):
+        header = f"{name} {array.dtype} {list(array.shape)}".encode()
+        checksum = zlib.crc32(array.tobytes(), zlib.crc32(header, checksum))
+    return checksum
+
+
+def _check(model: object) -> None:
+    """That this is a model, and that the layers of a built-in one fit together."""
+    network = model.ensemble if isinstance(model, Detector) else model
+    parts = models.as_stack(network)
+    flat = [inner for part in parts for inner in models.as_stack(part)]
+    if parts and not any(isinstance(part, Autoencoder | Classifier | History) for part in flat):
+        return networks.trainable(model)
+    if stored := [layer for layer in models.layers_in(network) if layer.w is not None]:
+        first = (0,) * (stored[0].w.ndim - 2)  # any leading axes are set aside
+        network = jax.tree.map(lambda leaf: np.asarray(leaf)[first], network) if first else network
+    width = networks.features(network, classifier=None)
+    for layer in models.unrolled(network):  # type: ignore[arg-type]
+        fits = len(layer.w) == width and (layer.b is None or layer.b.shape == layer.w.shape[1:])
+        if not (fits and callable(layer.unit)):
+            raise ValueError(f"a layer with weights {layer.w.shape} does not fit its input or bias")
+        width = layer.w.shape[1]

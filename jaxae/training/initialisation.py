@@ -1,0 +1,140 @@
+"""`init`, and the checked description of each layer that it shares with `pretrain`."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxae.core import activations, names, seeds, starts
+from jaxae.core.activations import Activation
+from jaxae.core.models import Autoencoder, Stack
+from jaxae.core.pytrees import Scalar
+from jaxae.core.starts import Design
+from jaxae.data import networks, settings, sources
+from jaxae.data.arrays import Data, owned
+from jaxae.data.compilation import ONCE, jit
+from jaxae.data.sources import Rows
+
+SAMPLE_ROWS = 1024
+Units: TypeAlias = str | Activation | Sequence[str | Activation]  # one, or one a layer
+
+
+class InitOptions(TypedDict, total=False):
+    tied: bool
+    activation: Units
+    output: Units
+    k: int | None
+    sparsity: Scalar | None
+    start: str
+
+
+def init(
+    key: Array,
+    x: Rows,
+    hidden: int | Sequence[int],
+    *,
+    tied: bool = False,
+    activation: Units = "sigmoid",
+    output: Units = "sigmoid",
+    k: int | None = None,
+    sparsity: Scalar = 0.5,
+    start: str = "data",
+    gaps: bool = False,
+    target: Rows | None = None,
+) -> Autoencoder | Stack:
+    """An untrained `Autoencoder` with `hidden` units, or for several sizes a stack of them.
+
+    `activation` is a name, a function or a callable pytree (see `Dense`), or one a layer;
+    `"top-k"` also needs `k`. `output` is the activation of the reconstruction: use `"linear"` for
+    data outside [0, 1]. A stack's inner decoders mirror its encoders, unless `output` gives one
+    activation a layer. With a `target`, the last decoder is made for that instead of `x`.
+
+    With `start="data"`, weights are scaled to `x`, sigmoid units begin near the mean activation
+    `sparsity`, and the output near the mean of `x`. With `start="textbook"`, weights are uniform
+    in ±√(6 / (in + out + 1)) and biases are zero. `gaps` allows NaN in `x`, for `noise="missing"`.
+    Of a stream it reads the first 4,096 rows, which a generator will not give again.
+    """
+    seed, sparsity = seeds.seed_of(settings.key(key)), settings.number("sparsity", sparsity)
+    options = InitOptions(tied=tied, activation=activation, output=output, k=k, start=start)
+    planned = designs(hidden, options, mirrors=lambda unit: not activations.threshold(unit))
+    table = sources.opened(x, target, gaps=gaps).head
+    sample, means = (
+        table.sample_with_gaps(SAMPLE_ROWS) if gaps else (table.sample(SAMPLE_ROWS), None)
+    )
+    inputs, goal = sample.x, sample.x if target is None else sample.target
+    assert goal is not None
+    goal = goal.reshape(len(goal), -1)
+    if tied and goal.shape != inputs.shape:
+        raise ValueError("tied weights need a target as wide as x; use tied=False")
+    networks.suits_a_tie(planned[0], inputs, table.value_range)
+    stack: list[Autoencoder] = []
+    for depth, design in enumerate(planned):
+        if stack:
+            whole = (
+                inputs
+                if means is None or depth > 1
+                else jnp.where(jnp.isnan(inputs), means, inputs)
+            )
+            inputs = goal = stack[-1].encoder(jnp.asarray(whole))
+        stack.append(layer(seeds.derive(seed, depth), owned(design), inputs, goal, sparsity))
+    return tuple(stack) if np.ndim(hidden) else stack[0]
+
+
+def designs(
+    hidden: int | Sequence[int],
+    options: InitOptions,
+    mirrors: Callable[[Activation], bool] = activations.saturates,
+) -> list[Design]:
+    """An upper decoder repeats the activation below it if it `mirrors` that, or else is linear."""
+    for name in options:
+        names.choice("option", name, InitOptions.__annotations__)
+    sizes = [settings.count("hidden", size) for size in (hidden if np.ndim(hidden) else [hidden])]  # type: ignore[union-attr]
+    if not sizes:
+        raise ValueError("hidden is empty; give at least one layer size, such as (200,)")
+    start, k, output = (
+        options.get("start", "data"),
+        options.get("k"),
+        options.get("output", "sigmoid"),
+    )
+    names.choice("start", start, ("data", "textbook"))
+    units = _fields("activation", options.get("activation", "sigmoid"), len(sizes))
+    if any(map(names.takes_k, units)) != (k is not None):
+        raise ValueError('activation="top-k" and k go together; give both, or neither')
+    if type(output) not in (list, tuple):
+        upper = [unit if mirrors(names.activation(unit)) else "linear" for unit in units[:-1]]
+        output = [output, *upper]  # type: ignore[list-item]
+    result = []
+    for size, unit, out in zip(sizes, units, _fields("output", output, len(sizes)), strict=True):
+        if not callable(out):
+            names.choice("output", out, names.ACTIVATIONS)
+        kept = settings.count("k", k) if names.takes_k(unit) else None
+        if kept is not None and kept > size:
+            raise ValueError(f"k is {k} but the layer has {size} units; lower k")
+        design = Design(unit, out, size, bool(options.get("tied")), kept, start == "data")
+        result.append(_keeps_shapes(design))
+    return result
+
+
+def _fields(name: str, units: Units, depth: int) -> list[str | Activation]:
+    return [names.activation_field(unit) for unit in settings.per_layer(name, units, depth)]  # type: ignore[arg-type]
+
+
+def _keeps_shapes(design: Design) -> Design:
+    unit = design.units[0]
+    if names.title(unit) == "custom":
+        a = jax.ShapeDtypeStruct((2, design.hidden), jnp.float32)
+        if (found := jax.eval_shape(lambda a: unit(a), a).shape) != a.shape:
+            raise ValueError(f"an activation must keep its input's shape, {a.shape}; got {found}")
+    return design
+
+
+@jit(ONCE)
+@jax.default_matmul_precision("highest")
+def layer(seed: Array, design: Design, x: Data, target: Data, sparsity: Scalar) -> Autoencoder:
+    return starts.autoencoder(seed, design, jnp.asarray(x), jnp.asarray(target), sparsity)
+
+
+head = jit(ONCE, static=(1, 2, 3))(starts.head)

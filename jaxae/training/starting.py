@@ -1,0 +1,184 @@
+"""From a model, a loss, a solver and a sample of the data to the first state of a run."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxae.core import models
+from jaxae.core.batch import Loss, Scales, TrainingLoss
+from jaxae.core.objective import Objective
+from jaxae.core.pytrees import T, float_type
+from jaxae.core.seeds import seed_of
+from jaxae.data import settings
+from jaxae.data.arrays import Data, owned
+from jaxae.data.compilation import ONCE, jit, marked, tracing
+from jaxae.data.examples import Examples
+from jaxae.data.protocols import Source
+from jaxae.data.sources import Rows
+from jaxae.data.tables import Table
+from jaxae.solvers.adam import Adam
+from jaxae.solvers.optax import Optimizer, as_solver
+from jaxae.solvers.protocol import Metrics, Plan, Solver, Survey
+from jaxae.training import fingerprints, objectives, surveys
+from jaxae.training.step import Context, State
+
+
+class Task(NamedTuple):
+    """What one run is to do, all of it checked."""
+
+    seed: Array
+    model: object
+    objective: TrainingLoss
+    solver: Solver
+    source: Source
+    validation: Source | None = None
+    unlabelled: Source | None = None
+    gaps: bool = False
+
+    def weights(self) -> int:
+        """How many are multiplied by each row; a tied matrix counts twice."""
+        layers = models.layers_in(self.model)
+        sizes = [(layers[i - 1] if d.w is None else d).w.size for i, d in enumerate(layers)]
+        return sum(sizes) or sum(map(jnp.size, jax.tree.leaves(self.model)))
+
+    def plan(self, rows: int | None = None) -> Plan:
+        counts = [source.rows for source in (self.source, self.unlabelled) if source is not None]
+        most = None if None in counts else max(filter(None, counts))
+        return self.solver.plan(rows or most, self.weights())
+
+
+class Start(NamedTuple):
+    state: State[object]
+    sample: Examples
+    baseline: Array
+    metrics: Metrics  # zeros
+
+
+def start(task: Task, plan: Plan, rows: int | None) -> Start:
+    head, model = task.source.head, owned(task.model)
+    if task.gaps:
+        sample, fill = head.sample_with_gaps(plan.sample_rows)
+    else:
+        sample, fill = head.sample(plan.sample_rows), None
+    if task.unlabelled is not None:
+        sample = sample.replace(unlabelled=task.unlabelled.head.sample(plan.sample_rows))
+    checks = head.value_range, task.objective, settings.scheduled(task.objective, plan.steps)
+    model = marked(
+        _with_fill(model, fill), checks, task.validation and task.validation.head.value_range
+    )
+    numbers = head.value_range, float(rows or math.inf), head.mean_weight()
+    context = Context(owned(task.objective), task.seed, *numbers, plan.hold, plan.precision)  # type: ignore[arg-type]
+    solver = task.solver.unscheduled()
+    context = with_code(context, model, head, solver)
+    state, baseline, metrics = _start(model, solver, context, sample, plan.steps)
+    return Start(state, sample, baseline, metrics)
+
+
+def with_code(
+    context: Context, model: object, data: Table, solver: Solver | None = None
+) -> Context:
+    """Notes what the user's functions now compute.
+
+    JAX traces a function once, and would miss a change to a global or an attribute that it reads.
+    Checkpoints compare the same checksum.
+    """
+    if not fingerprints.has_own_code(model, context.objective, solver) or tracing(
+        context, model, data, solver
+    ):
+        return context
+    rows = data.sample(8)
+    code = fingerprints.program(_exercise, context, model, rows, solver, np.int32(0))
+    if data.examples.weight is not None:
+        _require_weighing(context, model, rows)
+    return context.replace(code=code)
+
+
+def _exercise(
+    context: Context, model: object, rows: Examples, solver: Solver | None, step: Array
+) -> object:
+    """Runs every function that a user may have supplied."""
+    batch = context.batch(rows, model, step)
+
+    def function(model: object) -> tuple[Array, Metrics]:
+        return surveys.measured(context.objective, model, batch)
+
+    if solver is None:
+        return function(model)
+    value, metrics = function(model)
+    survey = Survey({}, batch.target, Scales(1.0), step, metrics, lambda: value > 0)
+    return solver.update(solver.init(model, survey), function)
+
+
+def _require_weighing(context: Context, model: object, rows: Examples) -> None:
+    batch = context.batch(rows, model, 0)
+    traced = jax.make_jaxpr(lambda w: context.objective(model, batch.replace(weight=w))[0])
+    program = traced(batch.weight).jaxpr
+    if not any(program.invars[0] is used for equation in program.eqns for used in equation.invars):
+        raise ValueError(
+            "sample_weight would be ignored, for this loss never reads batch.weight; average with "
+            "batch.mean, or return one value a row"
+        )
+
+
+def _with_fill(model: T, fill: Data | None) -> T:
+    """The fill belongs to the bottom layer, and to a model that was last trained with gaps."""
+
+    def filled(part: object, fill: Data | None) -> object:
+        return part.replace(fill=fill) if isinstance(part, models.Autoencoder) else part
+
+    bottom, *upper = parts = models.as_stack(model)
+    if parts[0] is model:
+        return filled(model, fill)  # type: ignore[return-value]
+    return (filled(bottom, fill), *(filled(part, None) for part in upper))  # type: ignore[return-value]
+
+
+@jit(ONCE)
+@jax.default_matmul_precision("highest")
+def _start(
+    model: object, solver: Solver, context: Context, sample: Examples, steps: int | Array
+) -> tuple[State[object], Array, Metrics]:
+    dtype = float_type(model)
+
+    def firm(leaf: Array) -> Array:
+        """Python's numbers have a weak type, which would change at the first step."""
+        is_weak_float = jax.typeof(leaf).weak_type and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return leaf.astype(dtype if is_weak_float else leaf.dtype)
+
+    model, solver, context, steps = jax.tree.map(firm, (model, solver, context, steps))
+    survey = surveys.survey(
+        context.objective, model, context.batch(sample, model, steps - 1), steps
+    )
+    variables = solver.init(model, survey)
+    variables = jax.tree.map(lambda leaf: firm(jnp.asarray(leaf)), variables)
+    state = State[object](variables, solver, context, *jnp.zeros(2, jnp.int32), sample.x.shape[1])
+    return state, jnp.asarray(survey.scales.baseline, dtype), survey.metrics
+
+
+def init_state(
+    key: Array,
+    model: T,
+    sample: Rows,
+    objective: Loss[T] | Objective = Objective(),
+    solver: Solver | Optimizer = Adam(),
+    *,
+    target: Rows | None = None,
+    sample_weight: Rows | None = None,
+    rows: int | None = None,
+) -> State[T]:
+    """The first state for a loop of your own over `step`, as `fit` would start it.
+
+    `sample` is the data, or a thousand or so typical rows of it; the solver takes its coordinates
+    from them. In that case say how many `rows` there are in all: it sets the length of a run in
+    epochs, and the KL term's correction for a minibatch. Give the length of your loop as
+    `Adam(steps=...)`, since the rate falls to nearly zero over those steps.
+    """
+    seed, solver = seed_of(settings.key(key)), as_solver(solver)
+    loss, needs = objectives.for_model(objective, model)
+    source = needs.opened(sample, target, sample_weight)
+    task = Task(seed, model, loss, solver, source, gaps=needs.gaps)
+    rows = source.rows if rows is None else settings.count("rows", rows)
+    return start(task, task.plan(rows), rows).state  # type: ignore[return-value]

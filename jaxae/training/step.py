@@ -1,0 +1,113 @@
+"""The state of a run, and the one step that moves it."""
+
+import contextlib
+from typing import Generic
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxae.core.batch import Batch, TrainingLoss
+from jaxae.core.pytrees import Range, T, float_type, static
+from jaxae.core.seeds import GOLDEN
+from jaxae.data import arrays, tables
+from jaxae.data.compilation import jit
+from jaxae.data.examples import Examples
+from jaxae.solvers.protocol import Function, Metrics, Solver
+from jaxae.training.surveys import measured
+
+
+class Context(struct.PyTreeNode):
+    """What turns examples into a loss. It stays the same through a run."""
+
+    objective: TrainingLoss
+    seed: Array
+    value_range: Range
+    rows: Array  # in all the data; infinite if unknown
+    mean_weight: Array
+    hold: int | None = static(1)  # steps on one draw of the noise; None keeps the first for ever
+    precision: str | None = static(None)
+    code: str | None = static(
+        None
+    )  # a checksum of the user's functions, which JAX would not notice
+
+    def batch(self, examples: Examples, model: object, step: int | Array) -> Batch:
+        seed = self.seed
+        if self.hold is not None:
+            step = step // self.hold * self.hold
+            seed += jnp.asarray(step, jnp.uint32) * GOLDEN
+        return examples.batch(seed, float_type(model), step, self.value_range)
+
+    def precisely(self) -> contextlib.AbstractContextManager[object]:
+        if self.precision is None:
+            return contextlib.nullcontext()
+        return jax.default_matmul_precision(self.precision)
+
+
+class State(struct.PyTreeNode, Generic[T]):
+    """Everything that `step` needs, from `init_state`. It is a pytree.
+
+    `model` is the model so far, and `step` counts the steps taken. `status` is a `Status`; once it
+    is not 0, the run has converged or diverged, and the count stands still.
+    """
+
+    variables: object
+    solver: Solver
+    context: Context
+    step: Array
+    status: Array
+    features: int = static(0)
+
+    @property
+    def model(self) -> T:
+        return _solution(self.solver, self.variables)  # type: ignore[return-value]
+
+
+@jit({})
+@jax.default_matmul_precision("highest")
+def _solution(solver: Solver, variables: object) -> object:
+    return solver.solution(variables)
+
+
+def updated(state: State[T], function: Function) -> tuple[State[T], Metrics]:
+    """The solver's step on any function of the model."""
+    with state.context.precisely():
+        variables, metrics, status = state.solver.update(state.variables, function)
+    running = state.status == 0
+    status = jnp.where(running, status, state.status).astype(state.status.dtype)
+    return state.replace(variables=variables, step=state.step + running, status=status), metrics
+
+
+def step(
+    state: State[T], x: ArrayLike | tuple[ArrayLike | None, ...] | Examples
+) -> tuple[State[T], Metrics]:
+    """One step of the solver on the rows `x`, or on `(x, target)` or `(x, target, weight)`.
+
+    The metrics are `"loss"` and each of its terms, before the step. This is pure, and checks only
+    shapes, so `jax.lax.scan(jaxae.step, state, batches)` works; it compiles once for each shape.
+    """
+    if not isinstance(state, State):
+        raise ValueError(f"step takes the state from init_state first; got {type(state).__name__}")
+    if not isinstance(x, Examples):
+        several = isinstance(x, tuple | list) and hasattr(x[0], "shape") and len(x[0].shape) > 1  # type: ignore[union-attr]
+        x = tables.as_examples(*(x if several else (x,)), features=state.features).for_device()  # type: ignore[misc]
+    return _step(state, arrays.owned(x))
+
+
+@jax.jit
+def _step(state: State[T], examples: Examples) -> tuple[State[T], Metrics]:
+    context = state.context
+
+    def function(model: object) -> tuple[Array, Metrics]:
+        batch = context.batch(examples, model, state.step)
+        sampling = jnp.maximum(1 - examples.rows / context.rows, 0).astype(batch.weight.dtype)
+        value, metrics = measured(context.objective, model, batch.replace(sampling=sampling))
+        if examples.weight is None:
+            return value, metrics
+        # A batch counts for as much as it weighs, so that the gradient is right on average.
+        heft = examples.weights(value.dtype)[1] / (examples.rows * context.mean_weight)
+        return value * heft.astype(value.dtype), metrics
+
+    return updated(state, function)

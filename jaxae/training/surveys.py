@@ -1,0 +1,53 @@
+"""Running a loss on a sample, to see what each layer of any model is fed."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxae.core import models
+from jaxae.core.batch import Batch, TrainingLoss
+from jaxae.core.models import Dense
+from jaxae.core.seeds import derive
+from jaxae.solvers.protocol import Metrics, Survey
+
+PROBED_STEPS = 4  # spread over the run, to tell whether the loss changes with the step
+
+
+def measured(
+    objective: TrainingLoss, model: object, batch: Batch, pooled: object = None
+) -> tuple[Array, Metrics]:
+    value, aux = objective(model, batch, pooled)
+    metrics = {**aux.metrics, **aux.terms, "loss": value}
+    return value, {name: jnp.asarray(part, value.dtype) for name, part in metrics.items()}
+
+
+def survey(objective: TrainingLoss, model: object, batch: Batch, steps: Array) -> Survey:
+    seen: dict[int, Array] = {}
+
+    def tapped(i: int, layer: Dense) -> Dense:
+        def affine(x: Array, w: Array) -> Array:
+            seen.setdefault(i, x)
+            return Dense.preactivate(layer.replace(w=w), x)
+
+        return layer.computed_by(affine)
+
+    taps = [tapped(i, layer) for i, layer in enumerate(models.layers_in(model))]
+    scales, inputs = objective.scales(models.with_layers(model, taps), batch), {}
+    for i, x in seen.items():
+        # A layer that ran under the loss's own vmap or scan left a tracer that is of no use here.
+        with contextlib.suppress(jax.errors.UnexpectedTracerError):
+            inputs[i] = jax.lax.stop_gradient(x).reshape(-1, x.shape[-1])
+
+    def varies() -> Array:
+        def value_at(step: Array, draw: Array) -> Array:
+            return objective(model, batch.replace(seeds=derive(batch.seeds, draw), step=step))[0]
+
+        draws = jnp.arange(PROBED_STEPS)
+        values = jax.lax.map(lambda i: value_at(i * (steps - 1) // (PROBED_STEPS - 1), i), draws)
+        return (values != values[0]).any()
+
+    shapes = jax.eval_shape(lambda: measured(objective, model, batch)[1])
+    metrics = {name: jnp.zeros((), shape.dtype) for name, shape in shapes.items()}
+    return Survey(inputs, batch.target, scales, steps, metrics, varies)

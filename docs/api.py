@@ -11,11 +11,17 @@ SECTIONS = {
     "Models": "Dense Autoencoder Classifier init save load",
     "Running a model": "encode codes decode reconstruct logits predict",
     "The loss": "Objective corrupt loss loss_terms",
-    "Training": "fit pretrain fit_head finetune Adam LBFGS Optax History Status",
+    "Training": "fit pretrain fit_head finetune choose_radius Adam LBFGS Optax History Status",
+    "Watching, and streams": "Report Stream StreamError",
+    "Your own loop": "init_state step State",
+    "The core": "core.encode core.decode core.corrupt core.loss core.Activation core.Elementwise "
+    "core.TopK core.Noise core.Error core.Batch core.Batch.mean core.Batch.now "
+    "core.Batch.pooled_mean core.Loss core.Aux core.Supervision core.static core.fixed",
     "Many at once": "map_layers layer_statistics fit_layers sweep Sweep Sweep.table Sweep.rank",
     "Anomalies": "fit_detector Detector anomaly_score anomaly_threshold",
     "Restoration": "restore windows reconstruct_signal",
-    "Data, recipes": "datasets.load datasets.Dataset recipes.train recipes.Recipe recipes.Result",
+    "Data, recipes": "datasets.load datasets.Dataset recipes.train recipes.Recipe recipes.Result "
+    "recipes.AtMost",
     "Plots": "plots.filters plots.reconstructions plots.comparison plots.learning_curves",
     "scikit-learn": "sklearn.AutoencoderTransformer sklearn.AutoencoderClassifier "
     "sklearn.AutoencoderClassifier.fit sklearn.AutoencoderDetector "
@@ -24,7 +30,8 @@ SECTIONS = {
 }
 INTRODUCTIONS = {
     "Models": "A `Stack` is a tuple of `Autoencoder`, from the input upwards.",
-    "Training": jaxae.training.__doc__,
+    "Training": jaxae.training.trainers.__doc__,
+    "The core": jaxae.core.__doc__,
     "scikit-learn": jaxae.sklearn.__doc__,
 }
 
@@ -41,6 +48,10 @@ def entry(name):
     value = operator.attrgetter(name)(jaxae)
     if value is jaxae.Status:
         call = "Status." + ", ".join(status.name for status in value)
+    elif value in (jaxae.StreamError, jaxae.core.Activation, jaxae.core.Loss) or name.endswith(
+        "AtMost"
+    ):
+        call = name
     else:
         signature = inspect.signature(value)
         parameters = [p for p in signature.parameters.values() if p.name != "self"]

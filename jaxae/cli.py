@@ -20,6 +20,7 @@ import jax
 import jaxae
 from jaxae import datasets, recipes
 from jaxae.core.names import ERRORS, NOISES
+from jaxae.core.pytrees import at_step
 
 SETTINGS = {
     "sparsity": "the target mean activation, rho",
@@ -131,11 +132,8 @@ def _draw(
     from jaxae import plots
 
     x, first = (data.x_test[:10] - result.shift) / result.scale, result.stack[0]
-    noisy = (
-        jaxae.corrupt(jax.random.key(0), x, goal.corruption, goal.noise)
-        if goal.corruption
-        else None
-    )
+    level = at_step(goal.corruption, 0)
+    noisy = jaxae.corrupt(jax.random.key(0), x, level, goal.noise) if level else None
     plots.filters(first, data.image_shape).savefig(folder / "filters.png")
     plots.reconstructions(first, x, noisy, data.image_shape).savefig(folder / "reconstructions.png")
     plots.learning_curves(result.histories).savefig(folder / "learning_curves.png")

@@ -1,4 +1,4 @@
-"""Running a model, checked and in chunks. Each function takes any leading axes, and can be jitted."""
+"""Running a model, checked and in chunks. Each function takes any leading axes, and jits."""
 
 from collections.abc import Callable
 

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,7 +47,7 @@ def _show(axes: Axes, images: np.ndarray, columns: int) -> None:
     _, height, width, colours = tiles.shape
     sheet = tiles.reshape(-1, columns, height, width, colours).swapaxes(1, 2)
     sheet = sheet.reshape(-1, columns * width, colours)[:-1, :-1]
-    aspect = "auto" if images.shape[1] == 1 else "equal"
+    aspect: Literal["auto", "equal"] = "auto" if images.shape[1] == 1 else "equal"
     axes.imshow(sheet, cmap="gray", vmin=0, vmax=1, interpolation="nearest", aspect=aspect)
     axes.set(xticks=[], yticks=[], frame_on=False)
 

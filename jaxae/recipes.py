@@ -43,13 +43,14 @@ class AtMost(float):
     """
 
 
-_TEXTBOOK = Objective(sparsity=0.1, sparsity_weight=3.0, weight_decay=3e-3)
+_TEXTBOOK_DECAY = 3e-3
+_TEXTBOOK = Objective(sparsity=0.1, sparsity_weight=3.0, weight_decay=_TEXTBOOK_DECAY)
 
 
 def sparse(data: Dataset) -> Recipe:
     """The textbook's model and pretraining objective, on the tuned path."""
     # The error sums over features. With fewer than MNIST's, the same decay would erase the weights.
-    weight_decay = _TEXTBOOK.weight_decay * min(1, data.x.shape[1] / 784)
+    weight_decay = _TEXTBOOK_DECAY * min(1, data.x.shape[1] / 784)
     return Recipe(
         (200, 200),
         _TEXTBOOK.replace(weight_decay=weight_decay),
@@ -103,7 +104,9 @@ class Result(NamedTuple):
 
 def _scaling(data: Dataset) -> tuple[Scale, Scale]:
     """What maps the training rows into [0, 1]: all pixels alike, a table column by column."""
-    low, high = values.value_range(data.x)
+    low: Scale
+    high: Scale
+    low, high = map(float, values.value_range(data.x))
     if low >= 0 and 0.5 < high <= 1:
         return 0.0, 1.0
     if not data.image_shape:

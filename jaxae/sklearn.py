@@ -160,8 +160,10 @@ class AutoencoderClassifier(base.ClassifierMixin, _Scaled):
         brief = jaxae.Adam(steps=max(150, len(z) // 512 + 1))  # at least one epoch
         encoders = models.encoders(_pretrain(self, keys[0], z, brief))
         # Fine-tuning trains the head as well, so it needs no stage of its own.
-        w = np.zeros((len(encoders[-1].b), len(self.classes_)), np.float32)
-        model = jaxae.Classifier(encoders, jaxae.Dense(w, w[0], "linear"))
+        w, b = jax.device_put(
+            [np.zeros((*rows, len(self.classes_)), "f") for rows in (encoders[-1].b.shape, ())]
+        )
+        model = jaxae.Classifier(encoders, jaxae.Dense(w, b, "linear"))
         self.model_, _ = jaxae.finetune(
             keys[1],
             model,

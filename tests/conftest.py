@@ -1,5 +1,6 @@
 import contextlib
 import os
+import pathlib
 
 # Set before JAX starts, here and in child processes. Several processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -15,6 +16,14 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")  # so that tolerances hold on a GPU
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def few_programs():
+    """Each compiled program holds memory maps, of which Linux allows a process about 65,000."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

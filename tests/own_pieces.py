@@ -37,7 +37,9 @@ class Bottleneck(struct.PyTreeNode):
 
 def bottleneck(key, x):
     start = jaxae.init(key, x, 8, activation="linear", output="linear")
-    return Bottleneck(start.decoder, start.encoder, jnp.ones(8), jnp.arange(64), jnp.zeros(64) + x.std())
+    return Bottleneck(
+        start.decoder, start.encoder, jnp.ones(8), jnp.arange(64), jnp.zeros(64) + x.std()
+    )
 
 
 def row_errors(model, batch):

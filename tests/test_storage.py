@@ -121,7 +121,9 @@ def test_dicts_bfloat16_and_jaxs_own_activations_need_nothing(tmp_path, key, x):
 
 
 @pytest.mark.parametrize(
-    "activation", [lambda a: a, (lambda s: jax.jit(lambda a: s * a))(2), np.poly1d([1, 0])], ids=["lambda", "closure", "object"]
+    "activation",
+    [lambda a: a, (lambda s: jax.jit(lambda a: s * a))(2), np.poly1d([1, 0])],
+    ids=["lambda", "closure", "object"],
 )
 def test_what_could_not_be_loaded_is_not_saved(tmp_path, layer, activation):
     model = layer.replace(encoder=layer.encoder.replace(activation=activation))

@@ -1,7 +1,7 @@
 """What a loss is given, and what it gives back."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import jax.numpy as jnp
 from flax import struct
@@ -9,7 +9,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxae.core import seeds
-from jaxae.core.pytrees import Range, Scalar
+from jaxae.core.pytrees import Range, Scalar, Setting, at_step
 
 Model_contra = TypeVar("Model_contra", contravariant=True)
 
@@ -20,7 +20,7 @@ class Batch(struct.PyTreeNode):
     - `x`: [rows, features]. `target`: what each row should give; by default, `x` itself.
     - `weight`: each row's share, summing to 1. Average over rows with `mean`.
     - `seeds`: one a row, new at each step. `keys` holds them as keys for `jax.random`.
-    - `step`: the step of training, for schedules.
+    - `step`: the step of training, at which `now` reads a schedule.
     - `value_range`: the lowest and highest value in all the data.
     - `sampling`: for a minibatch, the share of all the rows that it leaves out.
     - `unlabelled`: a second batch, of rows that have no target.
@@ -43,6 +43,10 @@ class Batch(struct.PyTreeNode):
     def observed(self) -> Array:
         """Which entries of the target are not NaN."""
         return ~jnp.isnan(self.target)
+
+    def now(self, setting: Setting) -> Scalar:
+        """A number as it is, and a schedule's value at this step."""
+        return at_step(setting, self.step)
 
     def mean(self, values: Array) -> Array:
         """The weighted mean over rows, [rows, ...] -> [...]."""
@@ -91,21 +95,23 @@ class Scales(NamedTuple):
 
 
 @runtime_checkable
-class TrainingLoss(Protocol):
+class TrainingLoss(Protocol[Model_contra]):
     """A loss with all that the trainers ask of one. `names.loss` gives any other the defaults."""
 
-    def __call__(self, model: object, batch: Batch, pooled: object = None) -> tuple[Array, Aux]: ...
+    def __call__(
+        self, model: Model_contra, batch: Batch, pooled: object = None
+    ) -> tuple[Array, Aux]: ...
 
     @property
     def ignores_padding(self) -> bool:
         """Whether rows of zero weight are sure to have no effect, so that shapes can be reused."""
 
-    def scales(self, model: object, batch: Batch) -> Scales:
+    def scales(self, model: Model_contra, batch: Batch) -> Scales:
         """Must call each layer of the model on inputs like those that it will train on."""
 
-    def for_validation(self) -> "TrainingLoss": ...
+    def for_validation(self) -> Self: ...
 
-    def beats_a_constant(self, model: object, batch: Batch) -> Array:
+    def beats_a_constant(self, model: Model_contra, batch: Batch) -> Array:
         """Whether the model does better than the best output that ignores its input."""
 
 

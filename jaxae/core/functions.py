@@ -19,6 +19,7 @@ def _batch(key: Array, x: Array, target: Array | None = None, weight: Array | No
     x = jnp.reshape(private(x), (rows, -1)).astype(jnp.result_type(x, 1.0))
     if target is not None:
         target = jnp.reshape(private(target), (rows, *target.shape[len(leading) :]))
+    share: Array | np.ndarray
     if weight is None:
         share = np.full(rows, 1 / rows, jnp.promote_types(x.dtype, jnp.float32))
     else:

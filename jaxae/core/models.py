@@ -1,7 +1,7 @@
 """The models, as pytrees, and their forward maths. Rows are examples; weights are [in, out]."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Protocol, Self, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -29,14 +29,12 @@ class Dense(struct.PyTreeNode):
     activation: str | Activation = "sigmoid"
     k: int | None = static(None)
 
-    _affine: ClassVar[Affine | None] = None
-
     def __post_init__(self) -> None:
         vars(self)["activation"] = names.activation_field(self.activation)
 
     def preactivate(self, x: Array) -> Array:
-        if self._affine is not None:
-            return self._affine(x, self.w)
+        if affine := vars(self).get("_affine"):
+            return affine(x, self.w)
         product = private(x) @ private(self.w)
         return product if self.b is None else product + private(self.b)
 
@@ -97,7 +95,9 @@ class Autoencoder(struct.PyTreeNode):
         """The decoder with a matrix of its own: the encoder's, transposed, when tied."""
         if self.decoder.w is not None:
             return (self.decoder,)
-        return (self.decoder.replace(w=self.encoder.w.T).computed_by(self.decoder._affine),)
+        return (
+            self.decoder.replace(w=self.encoder.w.T).computed_by(vars(self.decoder).get("_affine")),
+        )
 
     def __getitem__(self, index: int) -> Self:
         if self.encoder.b.ndim == 1:

@@ -40,7 +40,8 @@ def _named(kind: str, name: object, table: Mapping[str, T]) -> T:
 def activation(given: str | Activation, k: int | None = None) -> Activation:
     if callable(given):
         return given
-    return _named("activation", given, {**ACTIVATIONS, TOP_K: TopK(k or 0)})
+    choice("activation", given, (*ACTIVATIONS, TOP_K))
+    return TopK(k or 0) if takes_k(given) else ACTIVATIONS[given]
 
 
 def title(unit: Activation) -> str:

@@ -57,35 +57,39 @@ class Objective(struct.PyTreeNode):
     penalty_weight: Setting = 1.0
 
     ignores_padding = True
-    __post_init__ = hold_as_nodes
+
+    def __post_init__(self) -> None:
+        hold_as_nodes(self)
 
     def __call__(
         self, model: Model, batch: Batch, pooled: Sequence[Array | None] | None = None
     ) -> tuple[Array, Aux]:
-        now = at_step(self, batch.step)
-        h, entry_weight = now._corrupted(model, batch)
-        parts, activity = [], []
+        h, entry_weight = self._corrupted(model, batch)
+        parts: list[tuple[str, Array]] = []
+        activity = []
         for depth, encoder in enumerate(models.encoders(model)):
             x, (a, h) = h, encoder.before_and_after(h)
             rho_hat = None
-            if now._needs_activity(encoder.unit):
+            if self._needs_activity(encoder.unit):
                 rho_hat = batch.pooled_mean(h, None if pooled is None else pooled[depth])
             activity.append(rho_hat)
-            parts += now._penalties(batch, encoder, x, a, h, rho_hat)
+            parts += self._penalties(batch, encoder, x, a, h, rho_hat)
         *upper, output = models.decoders(model)
         a, z = output.before_and_after(models.forward(upper, h))
-        parts.append(("reconstruction", now._error(batch, entry_weight, a, z)))
-        if not is_off(now.weight_decay):
+        parts.append(("reconstruction", self._error(batch, entry_weight, a, z)))
+        if not is_off(self.weight_decay):
             decay = penalties.decay(models.layers_in(model))
-            parts.append(("weight_decay", now.weight_decay * decay))
+            parts.append(("weight_decay", batch.now(self.weight_decay) * decay))
         terms = {name: _sum([v for n, v in parts if n == name], z) for name in TERMS}
         return _sum([value for _, value in parts], z), Aux(terms, pooled=activity)
 
     def _corrupted(self, model: Model, batch: Batch) -> tuple[Array, Scalar | None]:
         """The encoder's input, and the weight of each entry's error unless all are 1."""
         noise = names.noise(self.noise)
-        x, chosen = noise(batch, self.corruption)
-        weight = None if self.emphasis is None else jnp.where(chosen, self.emphasis, 1)
+        if is_off(self.corruption) and noise.is_probability and not noise.leaves_gaps:
+            return batch.x, None
+        x, chosen = noise(batch, batch.now(self.corruption))
+        weight = None if self.emphasis is None else jnp.where(chosen, batch.now(self.emphasis), 1)
         if noise.leaves_gaps:
             return models.fill_gaps(model, x), batch.observed * (1 if weight is None else weight)
         return x, weight
@@ -108,15 +112,28 @@ class Objective(struct.PyTreeNode):
     ) -> Iterator[tuple[str, Array]]:
         """The terms on one encoder, with inputs x, preactivations a and codes h."""
         if rho_hat is not None and self._is_sparse(encoder.unit):
-            yield "sparsity", self.sparsity_weight * penalties.kl(batch, self.sparsity, rho_hat, h)
+            yield (
+                "sparsity",
+                batch.now(self.sparsity_weight)
+                * penalties.kl(batch, batch.now(self.sparsity), rho_hat, h),
+            )
         if rho_hat is not None and (threshold := activations.threshold(encoder.unit)):
-            yield "revival", self.revival * penalties.revival(batch, threshold(a), a, rho_hat)
+            yield (
+                "revival",
+                batch.now(self.revival) * penalties.revival(batch, threshold(a), a, rho_hat),
+            )
         if self.l1 is not None:
-            yield "l1", self.l1 * penalties.l1(batch, h)
+            yield "l1", batch.now(self.l1) * penalties.l1(batch, h)
         if self.contraction is not None:
-            yield "contraction", self.contraction * penalties.contraction(batch, encoder, a)
+            yield (
+                "contraction",
+                batch.now(self.contraction) * penalties.contraction(batch, encoder, a),
+            )
         if self.penalty is not None:
-            yield "penalty", self.penalty_weight * penalties.own(batch, self.penalty, encoder, x, h)
+            yield (
+                "penalty",
+                batch.now(self.penalty_weight) * penalties.own(batch, self.penalty, encoder, x, h),
+            )
 
     def for_output(self, activation: str | Activation) -> Self:
         """This objective for an upper layer: squared error, if ours needs another decoder."""
@@ -130,34 +147,32 @@ class Objective(struct.PyTreeNode):
     def for_validation(self) -> Self:
         return self
 
-    def code_mean(self) -> Scalar:
+    def code_mean(self, step: int | Array) -> Scalar:
         """The mean activation that the KL term asks for, or 0 without it."""
-        return self.sparsity * (self.sparsity_weight > 0)
+        return at_step(self.sparsity, step) * (at_step(self.sparsity_weight, step) > 0)
 
     def scales(self, model: Model, batch: Batch) -> Scales:
-        now = at_step(self, batch.step)
-        z = models.output(model, now._corrupted(model, batch)[0])
+        z = models.output(model, self._corrupted(model, batch)[0])
         # The error of missing each column by its spread; for cross-entropy, of a coin's toss.
         error, (mean, spread) = names.error(self.error), moments(batch.target.astype(z.dtype))
         miss = jnp.abs(error(0 * mean, mean + spread, mean).sum())
         baseline = jnp.where((miss > 0) & (miss < math.inf), miss, 1)
-        return Scales(baseline, (now.code_mean(),) * len(models.encoders(model)))
+        return Scales(baseline, (self.code_mean(batch.step),) * len(models.encoders(model)))
 
     def beats_a_constant(self, model: Model, batch: Batch) -> Array:
-        now = at_step(self, batch.step)
-        x, entry_weight = now._corrupted(model, batch)
+        x, entry_weight = self._corrupted(model, batch)
         *lower, output = models.unrolled(model)
         a, z = output.before_and_after(models.forward(lower, x))
         target = batch.target.astype(z.dtype)
 
         def error_of(z: Array) -> Array:
             z = jnp.broadcast_to(jnp.nan_to_num(z), target.shape)
-            return now._error(batch, entry_weight, activations.inverse(output.unit, z), z)
+            return self._error(batch, entry_weight, activations.inverse(output.unit, z), z)
 
         # The targets' mean is the best constant for our errors; for others, ours may be nearer.
         constant = jnp.fmin(error_of(jnp.nanmean(target, 0)), error_of(z.mean(0)))
         to_learn = jnp.fmax(constant - error_of(target), 0)
-        gain = constant - now._error(batch, entry_weight, a, z)
+        gain = constant - self._error(batch, entry_weight, a, z)
         return (gain > LEAST_GAIN * to_learn) | ~(
             jnp.nanmax(target, 0) > jnp.nanmin(target, 0)
         ).any()

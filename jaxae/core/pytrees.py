@@ -31,17 +31,28 @@ class Name(str):
     """A string that `jax.jit` takes as part of the structure."""
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """Likewise a function."""
+
+    __wrapped__: Callable[..., object] = dataclasses.field(hash=False)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.__wrapped__(*args, **kwargs)
+
+
 def as_node(value: T) -> T:
     """A name or plain function as a pytree without leaves, so one field takes those and pytrees."""
     if type(value) is str:
         return Name(value)  # type: ignore[return-value]
     if callable(value) and jax.tree_util.all_leaves([value]):
-        return jax.tree_util.Partial(value)  # type: ignore[return-value]
+        return Function(value)  # type: ignore[return-value]
     return value
 
 
 def hold_as_nodes(record: object) -> None:
-    """The `__post_init__` of a record whose settings may be names, functions or schedules."""
+    """For a record whose settings may be names, functions or schedules."""
     vars(record).update({name: as_node(value) for name, value in vars(record).items()})
 
 
@@ -52,10 +63,8 @@ def schedules(record: object) -> dict[str, Schedule]:
     return {name: value for name in numeric if callable(value := getattr(record, name))}
 
 
-def at_step(record: T, step: int | Array) -> T:
-    """The record with each schedule replaced by its value at `step`."""
-    values = {name: schedule(jnp.asarray(step)) for name, schedule in schedules(record).items()}
-    return dataclasses.replace(record, **values) if values else record  # type: ignore[type-var]
+def at_step(setting: Setting, step: int | Array) -> Scalar:
+    return setting(jnp.asarray(step)) if callable(setting) else setting
 
 
 def is_off(setting: Setting | None) -> bool:
@@ -81,7 +90,7 @@ def learnt(model: T) -> T:
     def keep(part: T) -> T | None:
         if _fixed_fields(part):
             return learnt(part)
-        return part if jnp.issubdtype(jnp.result_type(part), jnp.floating) else None  # type: ignore[arg-type]
+        return part if jnp.issubdtype(jnp.result_type(part), jnp.floating) else None
 
     return jax.tree.map(keep, model, is_leaf=lambda n: n is not model and bool(_fixed_fields(n)))
 

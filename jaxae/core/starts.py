@@ -8,7 +8,7 @@ from jaxae.core import activations, names, seeds
 from jaxae.core.activations import Activation
 from jaxae.core.models import Autoencoder, Dense
 from jaxae.core.moments import moments
-from jaxae.core.pytrees import Scalar, static
+from jaxae.core.pytrees import Range, Scalar, static
 
 HEAD_SCALE = 0.005  # the UFLDL tutorial's
 
@@ -57,6 +57,8 @@ def autoencoder(
     return layers(w, b, back, activations.inverse(output, target_mean) - codes @ back)
 
 
-def head(seed: Array, features: int, classes: int, dtype: jnp.dtype) -> Dense:
-    w = HEAD_SCALE * seeds.normal(seeds.derive(seed, jnp.arange(features)), classes)
+def head(seed: Array, features: int, classes: int, dtype: jnp.dtype, inputs: Range) -> Dense:
+    """Small enough that the first logits are near zero, for inputs of any size."""
+    w = HEAD_SCALE / jnp.abs(jnp.array([1, *inputs])).max()
+    w *= seeds.normal(seeds.derive(seed, jnp.arange(features)), classes)
     return Dense(w.astype(dtype), jnp.zeros(classes, dtype), "linear")

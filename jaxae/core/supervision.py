@@ -14,7 +14,7 @@ from jaxae.core import models, names, noises, penalties, seeds
 from jaxae.core.batch import LEAST_GAIN, Aux, Batch, Scales
 from jaxae.core.models import Classifier
 from jaxae.core.noises import Noise, RowNoise
-from jaxae.core.pytrees import Setting, at_step, hold_as_nodes
+from jaxae.core.pytrees import Scalar, Setting, hold_as_nodes
 
 
 class Supervision(struct.PyTreeNode):
@@ -29,33 +29,34 @@ class Supervision(struct.PyTreeNode):
     radius: Setting | None = None
 
     ignores_padding = True
-    __post_init__ = hold_as_nodes
 
-    def __call__(self, model: Classifier, batch: Batch, pooled: None = None) -> tuple[Array, Aux]:
-        now = at_step(self, batch.step)
-        h = now._corrupted(batch)
+    def __post_init__(self) -> None:
+        hold_as_nodes(self)
+
+    def __call__(self, model: Classifier, batch: Batch, pooled: object = None) -> tuple[Array, Aux]:
+        h = self._corrupted(batch)
         for depth, encoder in enumerate(model.encoders):
-            h = noises.dropout(batch, encoder(h), now.dropout, depth)
-        errors = optax.softmax_cross_entropy(model.head(h), now._targets(model, batch))
+            h = noises.dropout(batch, encoder(h), batch.now(self.dropout), depth)
+        errors = optax.softmax_cross_entropy(model.head(h), self._targets(model, batch))
         terms = {
             "cross_entropy": batch.mean(errors),
-            "weight_decay": now.weight_decay * penalties.decay([model.head]),
+            "weight_decay": batch.now(self.weight_decay) * penalties.decay([model.head]),
         }
-        if now.radius is not None:
-            terms["consistency"] = now.consistency * now._inconsistency(
-                model, batch.unlabelled or batch
+        if self.radius is not None:
+            terms["consistency"] = batch.now(self.consistency) * self._inconsistency(
+                model, batch.unlabelled or batch, batch.now(self.radius)
             )
         return jnp.asarray(sum(terms.values())), Aux(terms)
 
     def _corrupted(self, batch: Batch) -> Array:
-        return names.noise(self.noise)(batch, self.corruption)[0]
+        return names.noise(self.noise)(batch, batch.now(self.corruption))[0]
 
     def _targets(self, model: Classifier, batch: Batch) -> Array:
         hot = (batch.target[:, None] == jnp.arange(model.head.w.shape[1])).astype(batch.x.dtype)
         hot /= hot.sum(-1, keepdims=True)  # a traced label out of range shows as NaN
-        return optax.smooth_labels(hot, self.label_smoothing)
+        return optax.smooth_labels(hot, batch.now(self.label_smoothing))
 
-    def _inconsistency(self, model: Classifier, batch: Batch) -> Array:
+    def _inconsistency(self, model: Classifier, batch: Batch, radius: Scalar) -> Array:
         """The KL divergence by which a step of length `radius` can move each row's prediction.
 
         This is virtual adversarial training: one power iteration finds the worst direction.
@@ -70,7 +71,7 @@ class Supervision(struct.PyTreeNode):
 
         def to_radius(step: Array) -> Array:
             step /= jnp.abs(step).max(-1, keepdims=True) + 1e-30  # its square may underflow
-            return self.radius * step / (jnp.linalg.norm(step, axis=-1, keepdims=True) + 1e-6)
+            return radius * step / (jnp.linalg.norm(step, axis=-1, keepdims=True) + 1e-6)
 
         draws = seeds.uniform(seeds.derive(batch.seeds, len(model.encoders) + 1), x.shape[1])
         worst = jax.grad(lambda step: divergence(step).sum())(to_radius(draws - 0.5))
@@ -81,11 +82,11 @@ class Supervision(struct.PyTreeNode):
         return type(self)()
 
     def scales(self, model: Classifier, batch: Batch) -> Scales:
-        models.output(model, at_step(self, batch.step)._corrupted(batch.unlabelled or batch))
+        models.output(model, self._corrupted(batch.unlabelled or batch))
         return Scales(math.log(model.head.w.shape[1] + 1))
 
     def beats_a_constant(self, model: Classifier, batch: Batch) -> Array:
-        targets = at_step(self, batch.step)._targets(model, batch)
+        targets = self._targets(model, batch)
         ours = batch.mean(optax.softmax_cross_entropy(models.output(model, batch.x), targets))
         constant, perfect = (
             jax.scipy.special.entr(p).sum() for p in (batch.mean(targets), targets[0])

@@ -67,8 +67,8 @@ def mean(fn: Callable[[T, Examples], Mean], args: T, reader: Reader) -> Mean:
 
     if reader.layout.padded:
         first = reader.chunk_at(0, size, size)
-        return jax.lax.scan(add, nothing(first), size * np.arange(whole + 1))[0][0]
-    so_far = jax.lax.scan(add, nothing(last), size * np.arange(whole))[0]
+        return jax.lax.scan(add, nothing(first), size * jnp.arange(whole + 1))[0][0]
+    so_far = jax.lax.scan(add, nothing(last), size * jnp.arange(whole))[0]
     return _accumulate(fn, so_far, args, last)[0]
 
 

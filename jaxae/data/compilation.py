@@ -9,6 +9,7 @@ from typing import ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxae.core.pytrees import T
@@ -42,7 +43,7 @@ def when(condition: bool | Array, compute: Callable[[], T], otherwise: T) -> T:
     return compute() if condition else otherwise
 
 
-def required(condition: bool | Array, value: T, message: Callable[[], str]) -> T:
+def required(condition: bool | np.bool_ | Array, value: T, message: Callable[[], str]) -> T:
     """`value`, if it passes a check. A traced check cannot raise, so it makes `value` NaN."""
     if is_tracer(condition):
         return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jnp.nan), value)

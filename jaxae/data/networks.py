@@ -67,8 +67,9 @@ def covers(output: Activation, value_range: Range, name: str = "x") -> Range:
         value_range,
         lambda: (
             f"{name} ranges from {least:.6g} to {most:.6g}, but a {names.title(output)} output "
-            f"covers only [{low}, {high}]; scale {name} into that range (8-bit images: {name} / 255)"
-            ', or use output="linear" with error="squared" and tied=False'
+            f"covers only [{low}, {high}]; scale {name} into that range "
+            f'(8-bit images: {name} / 255), or use output="linear" with error="squared" '
+            "and tied=False"
         ),
     )
 

@@ -3,8 +3,8 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -98,9 +98,14 @@ def key(value: Array) -> Array:
     return value
 
 
-def per_layer(name: str, value: T | list[T] | tuple[T, ...], depth: int) -> list[T]:
+def per_layer(name: str, value: T | Sequence[T], depth: int) -> list[T]:
     """One value for each layer, from one for all or a sequence."""
-    values = list(value) if type(value) in (list, tuple) else [value] * depth  # type: ignore[arg-type,list-item]
+    values = cast(
+        list[T],
+        [*value]
+        if isinstance(value, Sequence) and type(value) in (list, tuple)
+        else [value] * depth,
+    )
     if len(values) != depth:
         raise ValueError(
             f"{name} has {len(values)} entries for {depth} layers; give one, or one each"

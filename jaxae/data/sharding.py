@@ -65,7 +65,7 @@ def replicated(tree: T, mesh: Mesh | None) -> T:
             data = place(jax.random.key_data(leaf))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
         host = np.asarray(leaf)
-        return jax.make_array_from_callback(host.shape, whole, host.__getitem__)  # type: ignore[arg-type]
+        return jax.make_array_from_callback(host.shape, whole, host.__getitem__)
 
     local = whole.is_fully_addressable or any(map(is_tracer, jax.tree.leaves(tree)))
     return jax.device_put(tree, whole) if local else jax.tree.map(place, tree)

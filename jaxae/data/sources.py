@@ -62,7 +62,7 @@ class _Zipped:
     def __iter__(self) -> Iterator[Item]:
         given = [column for column in self.columns if column is not None]
         for parts in map(iter, zip(*given, strict=True)):
-            yield tuple(None if column is None else next(parts) for column in self.columns)  # type: ignore[misc]
+            yield tuple(None if column is None else next(parts) for column in self.columns)
 
 
 def _beside(items: Iterable[Item], others: dict[str, Rows | None]) -> Iterable[Item]:
@@ -102,10 +102,8 @@ def _streamed(items: Iterable[Item], buffer_rows: int | None, pieces: Pieces) ->
 
     feed = Feed(pieces.in_order(counting()))
     feed.peek(streams.HEAD_ROWS)
-    rows = None
-    if feed.ended:
-        rows = sum(lengths)
-    elif isinstance(items, Sized):
+    known = sum(lengths) if feed.ended else None
+    if known is None and isinstance(items, Sized):
         with contextlib.suppress(TypeError):  # a DataLoader over an IterableDataset has no length
-            rows = round(len(items) * np.mean(lengths))
-    return StreamSource(feed, lambda _: pieces.in_order(items), rows, buffer_rows)
+            known = round(len(items) * np.mean(lengths))
+    return StreamSource(feed, lambda _: pieces.in_order(items), known, buffer_rows)

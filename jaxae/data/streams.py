@@ -5,6 +5,7 @@ import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,8 +37,8 @@ class Stream:
 class StreamError(ValueError):
     """A stream ended early, or gave a bad array. `model` and `history` hold the work so far."""
 
-    model: object = None
-    history: object = None
+    model: Any = None
+    history: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,8 +151,8 @@ class StreamReader:
             if found < steps:
                 raise feed.failure or ValueError(
                     f"it ended, but {batching.steps:,} steps of {batch:,} rows need "
-                    f"{(batching.steps - start - found) * batch - buffer.size:,} more; ask for fewer "
-                    "steps, or pass a list or a DataLoader, which can be read again"
+                    f"{(batching.steps - start - found) * batch - buffer.size:,} more; "
+                    "ask for fewer steps, or pass a list or a DataLoader, which can be read again"
                 )
 
     def _block(self, examples: Examples, steps: int, batching: Batching) -> Block:

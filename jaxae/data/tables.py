@@ -73,7 +73,7 @@ class Table(struct.PyTreeNode):
         return self.replace(examples=self.examples.replace(x=chunks.placed(self.examples.x)))
 
     def mean_weight(self) -> Scalar:
-        return 1.0 if self.examples.weight is None else self.examples.weight.mean()  # type: ignore[return-value]
+        return 1.0 if self.examples.weight is None else self.examples.weight.mean()
 
     def sample(self, size: int) -> Examples:
         """`size` rows spread over the table, in proportion to their weights."""

@@ -13,6 +13,7 @@ from jaxae.data.arrays import Data
 from jaxae.data.compilation import is_tracer, required
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+LEAST_STEPS = 16  # of float32, in a column's deviation; rounding then adds at most 2% of it
 _device_range = jax.jit(lambda x: (x.min(), x.max()))
 
 
@@ -60,17 +61,23 @@ def _column(index: int, columns: Sequence[object] | None) -> str:
     return f"column {index if columns is None else repr(columns[index])}"
 
 
-def float32_holds(x: Data, name: str, columns: Sequence[object] | None = None) -> None:
-    """Refuses a column whose variation would be lost in rounding `x` to float32."""
+def float32_holds(
+    x: Data, name: str, columns: Sequence[object] | None = None, negligible: float = 1e-3
+) -> None:
+    """Refuses a column whose variation would be lost in rounding `x` to float32.
+
+    A loss that is `negligible` beside the typical column's variation does no harm.
+    """
     if not arrays.is_rounded(x):
         return
-    sample = np.ma.masked_invalid(np.asarray(x[:: len(x) // 256 + 1], float).reshape(-1, x[0].size))
-    mean, std = sample.mean(0).filled(0), sample.std(0).filled(0)
+    sample = np.asarray(x[:: len(x) // 256 + 1]).reshape(-1, x[0].size)
+    is_whole = sample.dtype.kind != "f"
+    mean = np.ma.masked_invalid(sample).mean(0).filled(0)
+    std = np.ma.masked_invalid(sample - sample.min(0) if is_whole else sample).std(0).filled(0)
     step = np.abs(mean) * np.finfo(np.float32).eps
-    varies = std > 1e-6 * step  # by more than float64's own rounding
-    # A loss that is negligible beside the other columns' variation does no harm.
+    varies = std > (0 if is_whole else 1e-6 * step)  # by more than float64's own rounding
     typical = np.median(std[varies]) if varies.any() else 0
-    lost = varies & (16 * step > std) & (1000 * step > typical)
+    lost = varies & (std < LEAST_STEPS * step) & (step > negligible * typical)
     if lost.any():
         i = int(lost.argmax())
         raise ValueError(

@@ -87,7 +87,7 @@ def _dataset(x: np.ndarray, y: np.ndarray, *test: np.ndarray) -> Dataset:
     if image_shape:  # pixels share one scale, so a single flat pixel is no loss
         values.float32_holds(x.reshape(-1, 1), "the training pixels")
     else:
-        values.float32_holds(x, "training x")
+        values.float32_holds(x, "training x", negligible=0)  # each column will be rescaled
     divisor, test_divisor = units.pixel_divisors(x, x_test) if image_shape else (1, 1)
     x = _divided(x, divisor)
     if test:

@@ -70,7 +70,7 @@ def choose_radius(
         checked.examples.weight,
     )
     classes = classifier.head.w.shape[1]
-    labels = values.labels(y, len(table), classes)[0].astype(int)
+    labels = np.asarray(values.labels(y, len(table), classes)[0])
     largest = largest_radius(np.asarray(checked.sample(1024).x)) if radius is None else radius
     if len(table) < FOLDS or largest == 0:
         return None

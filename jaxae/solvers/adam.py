@@ -74,10 +74,12 @@ class Adam(struct.PyTreeNode):
         return Plan(self.steps or default, size)
 
     def transformation(self, steps: Array) -> optax.GradientTransformationExtraArgs:
+        peak = LEARNING_RATE if self.learning_rate is None else self.learning_rate
+
         def rate(step: Array) -> Array:
             warmth = jnp.minimum((step + 1) / (WARM_UP * steps + LEAST_WARM_UP), 1)
             # Your own loop may run on: it keeps the last step's rate.
-            return self.learning_rate * warmth * (1 - jnp.minimum(step, steps - 1) / steps)
+            return peak * warmth * (1 - jnp.minimum(step, steps - 1) / steps)
 
         return optax.adam(rate, MOMENTUM, SECOND_MOMENTUM, EPSILON)
 

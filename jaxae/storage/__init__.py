@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -42,7 +43,7 @@ def save(path: str | os.PathLike[str], model: object) -> None:
     files.write(Path(path).expanduser(), outliner.arrays, description)
 
 
-def load(path: str | os.PathLike[str], classes: Iterable[Callable[..., object]] = ()) -> object:
+def load(path: str | os.PathLike[str], classes: Iterable[Callable[..., object]] = ()) -> Any:
     """Reads a model written by `save`. It needs no template, and runs no code from the file.
 
     `classes` lists your own classes and functions that the model holds; they are found by name.

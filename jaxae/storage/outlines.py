@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
@@ -12,8 +13,8 @@ from jax.tree_util import Partial
 
 from jaxae.core import activations
 from jaxae.core.models import Autoencoder, Classifier, Dense
+from jaxae.core.pytrees import Function
 from jaxae.data.files import Json
-from jaxae.data.sharding import is_key
 from jaxae.methods.anomalies import Detector
 
 Piece: TypeAlias = Callable[..., object]  # a class or a function
@@ -35,6 +36,19 @@ class MissingPiece(Exception):
     """The outline names a class or function of the user's that was not given."""
 
 
+def _is_real_array(node: object) -> bool:
+    if not isinstance(node, np.ndarray | np.generic | jax.Array):
+        return False
+    return bool(re.fullmatch(r"bool|u?int(8|16|32|64)|b?float(16|32|64)", str(node.dtype)))
+
+
+def _field_names(node: object) -> Sequence[str] | None:
+    """Of a dataclass or a named tuple."""
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return [field.name for field in dataclasses.fields(node) if field.init]
+    return getattr(node, "_fields", None) if isinstance(node, tuple) else None
+
+
 class Outliner:
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}  # by path
@@ -45,11 +59,11 @@ class Outliner:
             return None
         if isinstance(node, str | int | float):
             return {"value": node}
-        if isinstance(node, np.ndarray | np.generic | jax.Array) and not is_key(node):
-            array = np.asarray(node, order="C")
-            if array.dtype.kind in "iub" or array.dtype in (np.float16, jnp.bfloat16, "f4", "f8"):
-                if self.arrays.setdefault(path, array) is array:
-                    return "array"
+        if isinstance(node, Function):
+            return self.outline(node.__wrapped__, path)
+        if _is_real_array(node) and path not in self.arrays:
+            self.arrays[path] = np.asarray(node, order="C")
+            return "array"
         if type(node) in (tuple, list):
             return [self.outline(part, f"{path}.{i}") for i, part in enumerate(node)]  # type: ignore[arg-type,var-annotated]
         if type(node) is dict and all(isinstance(key, str) for key in node):
@@ -60,11 +74,7 @@ class Outliner:
                 "args": parts,
                 "fields": self._each(node.keywords, path),
             }
-        is_record = dataclasses.is_dataclass(node) and not isinstance(node, type)
-        if is_record or (isinstance(node, tuple) and hasattr(node, "_fields")):
-            names = (
-                [f.name for f in dataclasses.fields(node) if f.init] if is_record else node._fields
-            )  # type: ignore[arg-type,attr-defined]
+        if (names := _field_names(node)) is not None:
             fields = self._each({name: getattr(node, name) for name in names}, path)
             return self._named(type(node), path) | {"fields": fields}
         if callable(node) and hasattr(node, "__name__"):
@@ -89,9 +99,9 @@ class Outliner:
             or self.pieces.setdefault(name, piece) is not piece
         ):
             raise ValueError(
-                f"cannot save {path}, {name}: load finds a function by its name alone, so it must "
-                "have one of its own, and be no lambda, closure or method; use def, and keep its "
-                "settings in a functools.partial or a pytree"
+                f"cannot save {path}, {name}: load finds a function by its name alone, so it "
+                "must have one of its own, and be no lambda, closure or method; use def, and keep "
+                "its settings in a functools.partial or a pytree"
             )
         return {"own": name}
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxae.data.arrays import Data
 from jaxae.data.compilation import HOT, jit, when
 from jaxae.data.examples import Block
 from jaxae.data.protocols import Batching, Reader
@@ -42,12 +43,12 @@ def _row(metrics: Metrics) -> Array:
 
 
 @jit(HOT, donated=(0,))
-def _run_block(state: State[object], block: Block, blank: Array) -> tuple[State[object], Array]:
+def _run_block(state: State[object], block: Block, blank: Data) -> tuple[State[object], Array]:
     def one(i: Array, carry: tuple[State[object], Array]) -> tuple[State[object], Array]:
         state, metrics = step(carry[0], block.at(i))
         return state, carry[1].at[i].set(_row(metrics))
 
-    return jax.lax.fori_loop(0, block.steps, one, (state, blank))
+    return jax.lax.fori_loop(0, block.steps, one, (state, jnp.asarray(blank)))
 
 
 @jax.jit
@@ -63,7 +64,7 @@ def _judged(
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """Runs the blocks of one run. With no `Block` to take minibatches from, a step is on all rows."""
+    """Runs the blocks of one run. With no `Block` of minibatches, a step is on all the rows."""
 
     batching: Batching
     training: Reader
@@ -110,7 +111,8 @@ class Runner:
 
         def validate() -> tuple[Best, Array, Array]:
             loss = self._held_out_loss(state, model := state.model)
-            return *_judged(best, state.status, model, loss, self.patience), loss
+            kept, status = _judged(best, state.status, model, loss, self.patience)
+            return kept, status, loss
 
         to_come = (self.batching.steps - end + self.batching.block - 1) // self.batching.block
         due = (to_come % math.ceil(self.blocks / VALIDATIONS) == 0) | (

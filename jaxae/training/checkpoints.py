@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 
 from jaxae.core.pytrees import T
 from jaxae.data import files
@@ -34,11 +35,13 @@ class Checkpoint:
         if difference := fingerprints.difference(run, self.run):  # type: ignore[arg-type]
             raise self.refusal(difference)
         leaves, structure = jax.tree.flatten(like)
-        saved = [arrays[str(i)].copy() for i in range(len(leaves))]
-        return structure.unflatten(
-            jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
-            for old, new in zip(leaves, saved, strict=True)
-        )
+        saved = [
+            jax.random.wrap_key_data(jnp.asarray(arrays[str(i)]), impl=jax.random.key_impl(leaf))
+            if is_key(leaf)
+            else arrays[str(i)].copy()
+            for i, leaf in enumerate(leaves)
+        ]
+        return jax.tree.unflatten(structure, saved)
 
     def refusal(self, difference: str) -> ValueError:
         return ValueError(

@@ -60,7 +60,9 @@ def fit_head(
         source = greedy.through(models.encode, stack, source)
         held_out = held_out and greedy.through(models.encode, stack, held_out)
     dtype = arrays.floats(np.empty(0, source.head.examples.x.dtype)).dtype
-    head = initialisation.head(derive(seed, 0), source.head.features, classes, dtype)
+    head = initialisation.head(
+        derive(seed, 0), source.head.features, classes, dtype, source.head.value_range
+    )
     model = Classifier((), head if bias else head.replace(b=None))
 
     def whole(top: object) -> Classifier:

@@ -66,7 +66,8 @@ def planned(
     options: InitOptions,
 ) -> list[Layer]:
     """Every layer's settings, so that a mistake in any is reported before any training."""
-    designs, layers = initialisation.designs(hidden, options), []
+    designs = initialisation.designs(hidden, options)
+    layers: list[Layer] = []
     solvers = settings.per_layer("solver", solver, len(designs))
     goals = settings.per_layer("objective", objective, len(designs))
     for design, goal, each in zip(designs, goals, solvers, strict=True):
@@ -74,7 +75,7 @@ def planned(
         loss, resting, gaps = objectives.for_design(goal, design, adapts)  # type: ignore[arg-type]
         if (sparsity := options.get("sparsity")) is not None:
             resting = settings.number("sparsity", sparsity)
-        layers.append(Layer(design, loss, as_solver(each), resting, gaps))  # type: ignore[arg-type]
+        layers.append(Layer(design, loss, as_solver(each), resting, gaps))
     return layers
 
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
@@ -84,11 +85,11 @@ def overhearing() -> Iterator[list[Array]]:
         _overheard.reset(token)
 
 
-def announce(status: Array, name: str) -> None:
+def announce(status: Array | np.ndarray, name: str) -> None:
     """Raises if a run diverged, and warns if it learnt nothing. `status` may have a case axis."""
     if is_tracer(status):
         if (statuses := _overheard.get()) is not None:
-            statuses.append(status)
+            statuses.append(jnp.asarray(status))
         return
     for bad in (Status.DIVERGED, Status.LEARNT_NOTHING):
         if (cases := np.flatnonzero(np.asarray(status) == bad)).size:

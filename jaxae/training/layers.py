@@ -57,7 +57,8 @@ def map_layers(
 def _together(
     fn: Callable[[Autoencoder, Array], T], group: list[tuple[Autoencoder, Data]]
 ) -> list[T]:
-    results = jax.vmap(fn)(*arrays.stacked(group))
+    layers, inputs = arrays.stacked(group)
+    results = jax.vmap(fn)(layers, jnp.asarray(inputs))
     return [jax.tree.map(operator.itemgetter(i), results) for i in range(len(group))]
 
 

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxae.data import sharding
 from jaxae.data.arrays import Data
+from jaxae.data.compilation import is_tracer
 from jaxae.data.examples import Block
 from jaxae.data.protocols import Reader, Source
 from jaxae.data.tables import TableReader
@@ -48,7 +49,7 @@ class Saved(NamedTuple):
 
 
 def scanned(runner: Runner, progress: Progress, seed: Array, readers: list[Reader]) -> Outcome:
-    """`readers` give the minibatches: none for a full-batch solver, a second for unlabelled rows."""
+    """`readers` give minibatches: none for a full-batch solver, a second for unlabelled rows."""
     batching = runner.batching
 
     def advance(progress: Progress, start: Array) -> tuple[Progress, Record]:
@@ -57,7 +58,7 @@ def scanned(runner: Runner, progress: Progress, seed: Array, readers: list[Reade
         return runner.advance(progress, _joined(*blocks), end)
 
     starts = batching.block * np.arange(runner.blocks)
-    progress, records = jax.lax.scan(advance, progress, starts)
+    progress, records = jax.lax.scan(advance, progress, jnp.asarray(starts))
     ends = np.minimum(starts + batching.block, batching.steps) - 1
     validation = (
         jnp.full(batching.steps, np.nan, records.validation.dtype).at[ends].set(records.validation)
@@ -69,12 +70,13 @@ def scanned(runner: Runner, progress: Progress, seed: Array, readers: list[Reade
 def _joined(labelled: Block | None = None, unlabelled: Block | None = None) -> Block | None:
     if labelled is None or unlabelled is None:
         return labelled
-    return labelled.replace(
-        unlabelled=unlabelled,
-        steps=jnp.minimum(labelled.steps, unlabelled.steps)
-        if isinstance(labelled.steps, jax.Array)
-        else min(labelled.steps, unlabelled.steps),
-    )  # type: ignore[type-var]
+    # Only a stream can fall short, and none is traced.
+    steps = (
+        unlabelled.steps
+        if is_tracer(labelled.steps)
+        else min(int(labelled.steps), int(unlabelled.steps))
+    )
+    return labelled.replace(unlabelled=unlabelled, steps=steps)
 
 
 def driven(
@@ -159,7 +161,7 @@ def _resumed(runner: Runner, progress: Progress, source: Source, watchers: Watch
         checkpoint.save(fresh)  # an unwritable folder should fail before any work is done
         return fresh
     done = len(saved.metrics)
-    finished = done == runner.batching.steps or saved.progress.state.status != 0
+    finished = done == runner.batching.steps or bool(saved.progress.state.status)
     if saved.opening == opening:
         source.pass_over(finished * (done - int(saved.origin)) * runner.batching.batch_size)
         return saved

@@ -10,14 +10,12 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxae.data import chunks, sharding
 from jaxae.data.arrays import owned
+from jaxae.data.chunks import Result
 from jaxae.data.compilation import HOT, jit, on_cpu, tracing
 
-Case, Shared, Static, Result = (
-    TypeVar("Case"),
-    TypeVar("Shared"),
-    TypeVar("Static"),
-    TypeVar("Result"),
-)
+Case = TypeVar("Case")
+Shared = TypeVar("Shared")
+Static = TypeVar("Static")
 
 MAX_TOGETHER = 64
 SMALL_BYTES = 2**21  # on a CPU, vmap gains only while all the cases' arrays stay in cache

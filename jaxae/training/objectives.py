@@ -12,7 +12,7 @@ from jaxae.core.activations import Activation
 from jaxae.core.batch import Loss, TrainingLoss
 from jaxae.core.models import Autoencoder
 from jaxae.core.objective import Objective
-from jaxae.core.pytrees import Scalar, T, at_step
+from jaxae.core.pytrees import Scalar, T
 from jaxae.core.starts import Design
 from jaxae.core.supervision import Supervision
 from jaxae.data import arrays, networks, settings, sources, values
@@ -59,7 +59,7 @@ class Needs(NamedTuple):
         ):
             wanted = "a pair, (x, y)" if self.classes else "x or (x, target)"
             raise ValueError(f"validation must be {wanted}, with any weights as a third entry")
-        return self.opened(*parts, name="validation x").repeatable()  # type: ignore[arg-type,misc]
+        return self.opened(*parts, name="validation x").repeatable()  # type: ignore[misc]
 
     def _with_targets(self, name: str, label: str, table: Table) -> Table:
         target = table.examples.target
@@ -112,7 +112,7 @@ def for_model(objective: Loss[T] | Objective, model: T) -> tuple[TrainingLoss, N
     if not isinstance(loss, Objective):
         return loss, Needs(gaps=getattr(objective, "gaps", False))
     encoders = networks.encoders(model)
-    features, last = encoders[0].w.shape[0], models.decoders(model)[-1]  # type: ignore[arg-type]
+    features, last = encoders[0].w.shape[0], models.decoders(model)[-1]
     output = Output(last.unit, last.w.shape[1])
     if loss.emphasis is not None and output.width != features:
         raise ValueError("emphasis weighs the inputs' entries, so it needs a target as wide as x")
@@ -128,7 +128,7 @@ def for_design(
     if not isinstance(loss, Objective):
         return loss, 0.5, getattr(objective, "gaps", False)
     loss = for_units(loss.for_output(output) if adapts else loss, [(unit, design.hidden)], output)
-    code_mean = at_step(loss, 0).code_mean()
+    code_mean = loss.code_mean(0)
     return loss, code_mean + 0.5 * (code_mean == 0), names.noise(loss.noise).leaves_gaps
 
 
@@ -146,7 +146,7 @@ def for_units(
     objective = settings.numbers_of(objective)
     if needed not in (None, output):
         raise ValueError(
-            f'{objective.error} needs output="{names.title(needed)}", '  # type: ignore[arg-type]
+            f'{objective.error} needs output="{names.title(needed)}", '
             f'got {names.title(output)!r}; or use "squared"'
         )
     if objective.emphasis is not None and noise.touches_all:
@@ -167,8 +167,8 @@ def _without_kl(objective: Objective, title: str) -> Objective:
             weight,
             lambda: (
                 f"KL sparsity (sparsity_weight) needs sigmoid units, got {title}; use an L1 "
-                'penalty, Objective(l1=...), or activation="top-k"; or if yours stay within (0, 1), '
-                "say so with jaxae.core.Elementwise(function, (0, 1))"
+                'penalty, Objective(l1=...), or activation="top-k"; or if yours stay within '
+                "(0, 1), say so with jaxae.core.Elementwise(function, (0, 1))"
             ),
         )
     )

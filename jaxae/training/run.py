@@ -74,13 +74,11 @@ def _train(task: Task, options: Options, traced: bool) -> tuple[object, History]
     plan, mesh = task.plan(), options.mesh
     start = starting.start(task, plan, task.source.rows)
     layout = Layout(chunks.widest(task.model), task.objective.ignores_padding, traced, mesh)
-    training, validation, unlabelled = (
-        source and source.reader(layout)
-        for source in (task.source, task.validation, task.unlabelled)
-    )
-    assert training is not None
+    training = task.source.reader(layout)
+    validation = None if task.validation is None else task.validation.reader(layout)
     runner = Runner(_batching(task, plan), training, validation, options.patience, start.metrics)
-    readers = [] if plan.batch_size is None else list(filter(None, (training, unlabelled)))
+    readers = [] if plan.batch_size is None else [training]
+    readers += [] if task.unlabelled is None else [task.unlabelled.reader(layout)]
     if traced:
         outcome = loop.scanned(runner, runner.first(start.state), task.seed, readers)
     else:

@@ -154,7 +154,7 @@ def _start(
     )
     variables = solver.init(model, survey)
     variables = jax.tree.map(lambda leaf: firm(jnp.asarray(leaf)), variables)
-    state = State[object](variables, solver, context, *jnp.zeros(2, jnp.int32), sample.x.shape[1])
+    state = State[object](variables, solver, context, jnp.int32(0), jnp.int32(0), sample.x.shape[1])
     return state, jnp.asarray(survey.scales.baseline, dtype), survey.metrics
 
 

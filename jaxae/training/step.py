@@ -62,7 +62,7 @@ class State(struct.PyTreeNode, Generic[T]):
 
     @property
     def model(self) -> T:
-        return _solution(self.solver, self.variables)  # type: ignore[return-value]
+        return _solution(self.solver, self.variables)
 
 
 @jit({})

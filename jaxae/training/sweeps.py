@@ -144,7 +144,7 @@ def sweep(
     for end in (np.min, np.max):
         corner = {name: jax.device_put(end(axis)) for name, axis in axes.items()}
         jax.eval_shape(functools.partial(_case, corner, fn=fn), data)
-    outputs, seen = map_cases(_case, cases, data, fn, mesh, chunk)
-    seen = np.asarray(seen)
+    outputs, statuses = map_cases(_case, cases, data, fn, mesh, chunk)
+    seen = np.asarray(statuses)
     announce(Status.LEARNT_NOTHING * seen[:, Status.LEARNT_NOTHING], "in the sweep's cases ")
     return Sweep(cases, outputs, seen[:, Status.DIVERGED])

@@ -4,8 +4,8 @@
 All take these keywords:
 
 - `sample_weight`: a weight for each row. A weight of 2 counts as the row given twice.
-- `validation`, `patience`: held-out data, as `x`, `(x, target)` or `(x, target, weight)`, checked up
-  to 40 times. Training stops after `patience` checks without a lower loss, and returns the best
+- `validation`, `patience`: held-out data, as `x`, `(x, target)` or `(x, target, weight)`, checked
+  up to 40 times. Training stops after `patience` checks without a lower loss, and returns the best
   weights. For a classifier that loss is the plain cross-entropy; otherwise it is the objective.
 - `callback`: called with a `Report` as training goes. Returning True ends the stage.
 - `mesh`: spread each batch's rows over the devices of a `jax.sharding.Mesh`. It defaults to the

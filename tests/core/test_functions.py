@@ -20,7 +20,9 @@ def test_the_core_and_the_checked_functions_agree_on_any_leading_axes(key, stack
     for functions in (core, jaxae):
         assert_close(functions.encode(stack, rows), codes)
         assert_close(functions.decode(stack, codes), jaxae.reconstruct(stack, flat).reshape(shape))
-        assert_equal(functions.corrupt(key, rows, 0.3), jaxae.corrupt(key, flat, 0.3).reshape(shape))
+        assert_equal(
+            functions.corrupt(key, rows, 0.3), jaxae.corrupt(key, flat, 0.3).reshape(shape)
+        )
         value = functions.loss(key, stack, np.atleast_2d(rows), objective)
         assert float(value) == approx(jaxae.loss(key, stack, flat, objective), 1e-5)
 

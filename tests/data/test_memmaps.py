@@ -24,9 +24,7 @@ def test_a_memmap_trains_as_an_array_does(on_disk, key, x, y, solver):
     assert_equal(run(on_disk(x)), run(x))
 
 
-@pytest.mark.skipif(
-    not compilation.on_cpu(), reason="an accelerator reads blocks as large as this file"
-)
+@pytest.mark.skipif(not compilation.on_cpu(), reason="an accelerator's blocks are this large")
 def test_a_large_memmap_is_never_held_in_memory(on_disk, key, layer, x):
     data = on_disk(np.tile(x, (2000, 1)))
     tracemalloc.start()

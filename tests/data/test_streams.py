@@ -97,7 +97,9 @@ def test_a_short_stream_under_default_settings_is_its_array(key, layer, x):
 def test_lbfgs_and_the_loss_take_every_row_of_a_stream(key, layer, digits, shards):
     expected = jaxae.fit(key, layer, digits.x, SPARSE, LBFGS(5, precondition=False))
     for stream in (shards, Loader(digits.x)):
-        assert_close(jaxae.fit(key, layer, stream, SPARSE, LBFGS(5, precondition=False)), expected, 1e-3)
+        assert_close(
+            jaxae.fit(key, layer, stream, SPARSE, LBFGS(5, precondition=False)), expected, 1e-3
+        )
         value = jaxae.loss(key, layer, stream, SPARSE)
         assert float(value) == approx(jaxae.loss(key, layer, digits.x, SPARSE), 1e-5)
     with pytest.raises(ValueError, match="read only once"):

@@ -39,9 +39,8 @@ def test_a_signal_is_denoised(key):
 def test_a_seldom_observed_column_is_filled_with_its_own_values(key):
     rng = np.random.default_rng(0)
     data = rng.normal(size=(21_000, 5)).astype("f")
-    unsampled = np.setdiff1d(
-        range(len(data)), tables.checked(np.arange(len(data))[:, None]).sample(4096).x
-    )
+    sampled = tables.checked(np.arange(len(data))[:, None]).sample(4096).x
+    unsampled = np.setdiff1d(range(len(data)), sampled)
     data[:, 2], known = np.nan, rng.choice(unsampled, 28)
     data[known, 2] = rng.normal(1000, 1, 28)
     objective, units = Objective(0.2, "missing"), {"activation": "relu", "output": "linear"}

@@ -22,7 +22,9 @@ def train(request, key, layer, stack, classifier):
             case "fit":
                 return jaxae.fit(key, layer, x, SPARSE, solver, **rows, **options)
             case "pretrain":
-                model, histories = jaxae.pretrain(key, x, (16, 16), SPARSE, solver, **rows, **options)
+                model, histories = jaxae.pretrain(
+                    key, x, (16, 16), SPARSE, solver, **rows, **options
+                )
                 return model, histories[-1]
             case "fit_head":
                 return jaxae.fit_head(key, stack, x, y, solver, num_classes=10, **pair, **options)
@@ -30,9 +32,13 @@ def train(request, key, layer, stack, classifier):
                 return jaxae.finetune(key, classifier, x, y, solver, **pair, **options)
             case "fit_layers":
                 rows = {"validation": held_out and held_out[0][None]}
-                model, history = jaxae.fit_layers(key, x[None], 16, SPARSE, solver, **rows, **options)
+                model, history = jaxae.fit_layers(
+                    key, x[None], 16, SPARSE, solver, **rows, **options
+                )
             case "fit_detector":
-                model, history = jaxae.fit_detector(key, x, (16,), (0.5,), solver, **rows, **options)
+                model, history = jaxae.fit_detector(
+                    key, x, (16,), (0.5,), solver, **rows, **options
+                )
         return model, jax.tree.map(lambda leaf: leaf[0], history)
 
     return run
@@ -70,7 +76,12 @@ def test_very_uneven_weights_reach_their_optimum(key, layer, digits, solver):
 
 @pytest.mark.parametrize(
     ("weight", "message"),
-    [(np.ones(300), "one weight a row"), (-np.ones(301), "at least 0"), (np.zeros(301), "is 0"), (np.full(301, np.nan), "finite")],
+    [
+        (np.ones(300), "one weight a row"),
+        (-np.ones(301), "at least 0"),
+        (np.zeros(301), "is 0"),
+        (np.full(301, np.nan), "finite"),
+    ],
 )
 def test_bad_weights(key, layer, x, weight, message):
     with pytest.raises(ValueError, match=message):
@@ -111,16 +122,27 @@ def test_a_callback_watches_and_stops(train, x, y):
     assert (first.step, last.step) == (64, 128)
     assert last.metrics.keys() == {"loss", "validation", *history.terms}
     assert last.metrics["loss"] == approx(history.loss[64:128].mean(), 1e-5)
-    assert jaxae.encode(last.model, jaxae.encode(reports[1].model, x) if len(reports) > 2 else x).ndim == 2
+    assert (
+        jaxae.encode(last.model, jaxae.encode(reports[1].model, x) if len(reports) > 2 else x).ndim
+        == 2
+    )
 
 
 def test_a_stopped_run_returns_the_model_reported_and_can_go_on(tmp_path, key, layer, x):
     reports, solver = [], Adam(steps=200)
     model, _ = jaxae.fit(
-        key, layer, x, SPARSE, solver, checkpoint=tmp_path, callback=lambda r: reports.append(r) or True
+        key,
+        layer,
+        x,
+        SPARSE,
+        solver,
+        checkpoint=tmp_path,
+        callback=lambda r: reports.append(r) or True,
     )
     assert_close(model, reports[0].model, 1e-5)
-    assert_equal(*(jaxae.fit(key, layer, x, SPARSE, solver, checkpoint=c) for c in (tmp_path, None)))
+    assert_equal(
+        *(jaxae.fit(key, layer, x, SPARSE, solver, checkpoint=c) for c in (tmp_path, None))
+    )
     with pytest.raises(ValueError, match="callback cannot be run under jit"):
         jax.jit(lambda x: jaxae.fit(key, layer, x, callback=print))(x)
 
@@ -131,7 +153,9 @@ def test_a_target_gives_least_squares(key, x, solver):
     inputs = rng.normal(size=(7, 43, 6))
     target = 1000 * (inputs @ rng.normal(size=(6, 2)) + rng.normal(size=(7, 43, 2)))
     start = jaxae.init(key, inputs, 4, activation="linear", output="linear", target=target)
-    model, _ = jaxae.fit(key, start, inputs, solver=solver, target=target, validation=(inputs, target))
+    model, _ = jaxae.fit(
+        key, start, inputs, solver=solver, target=target, validation=(inputs, target)
+    )
     design = np.c_[inputs.reshape(-1, 6), np.ones(301)]
     residuals = np.linalg.lstsq(design, target.reshape(-1, 2))[1].sum()
     assert float(jaxae.loss(key, model, inputs, target=target)) == approx(residuals / 602, 1e-3)

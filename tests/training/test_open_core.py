@@ -63,7 +63,9 @@ def test_a_subclass_of_dense_is_trained_as_itself(key, layer, x, subclass, solve
 def test_a_loss_sees_the_real_model(key, x, tied, solver):
     def loss(model, batch):
         assert jax.tree.structure(model) == jax.tree.structure(start)
-        value, aux = Objective(0.2, penalty=lambda encoder, x, h: (encoder.b**2).sum())(model, batch)
+        value, aux = Objective(0.2, penalty=lambda encoder, x, h: (encoder.b**2).sum())(
+            model, batch
+        )
         return value + sum((leaf**2).sum() for leaf in jax.tree.leaves(model)) / 100, aux
 
     start = jaxae.init(key, x, 16, tied=tied)
@@ -122,7 +124,9 @@ def test_own_pooled_statistics_are_exact_over_chunks(monkeypatch, key, layer, di
     monkeypatch.setattr("jaxae.data.chunks.CHUNK_ENTRIES", 1)
     x = digits.x[np.argsort(digits.y)]
     expected = jax.value_and_grad(lambda m: (m.encoder(x).mean(0) ** 4).sum())(layer)
-    assert_close(jax.jit(jax.value_and_grad(lambda m: jaxae.loss(key, m, x, loss)))(layer), expected, 1e-5)
+    assert_close(
+        jax.jit(jax.value_and_grad(lambda m: jaxae.loss(key, m, x, loss)))(layer), expected, 1e-5
+    )
     assert float(jaxae.loss(key, layer, x, loss)) == approx(expected[0], 1e-5)
 
 
@@ -155,7 +159,9 @@ def test_own_pieces_under_sweep_and_mesh(key, x, solver):
         objective = Objective(optax.linear_schedule(0.0, end, 20), noise, optax.huber_loss)
         stack, _ = jaxae.pretrain(key, x, 8, objective, solver, activation=PReLU(0.1), mesh=mesh)
         weight = jnp.arange(len(x)) % 3
-        own, _ = jaxae.fit(key, bottleneck(key, x), x, row_errors, solver, sample_weight=weight, mesh=mesh)
+        own, _ = jaxae.fit(
+            key, bottleneck(key, x), x, row_errors, solver, sample_weight=weight, mesh=mesh
+        )
         return stack, own
 
     expected = run(key, x, 0.5)

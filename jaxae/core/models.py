@@ -126,7 +126,7 @@ def as_stack(model: T | Sequence[T]) -> tuple[T, ...]:
 
 
 def encoders(model: Model) -> tuple[Dense, ...]:
-    return tuple(layer for part in as_stack(model) for layer in part.encoders)
+    return tuple([layer for part in as_stack(model) for layer in part.encoders])
 
 
 def decoders(model: Model) -> tuple[Dense, ...]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +26,19 @@ def fixed(default: T) -> T:
     return dataclasses.field(default=default, metadata={"fixed": True})
 
 
-@jax.tree_util.register_static
 class Name(str):
     """A string that `jax.jit` takes as part of the structure."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        name = super().__new__(cls, text)
+        name.text = str(text)
+        return name
+
+
+# Unlike `register_static`, this is flattened without a call to Python, which one row would feel.
+jax.tree_util.register_dataclass(Name, data_fields=[], meta_fields=["text"])
 
 
 @jax.tree_util.register_static
@@ -45,7 +55,7 @@ class Function:
 def as_node(value: T) -> T:
     """A name or plain function as a pytree without leaves, so one field takes those and pytrees."""
     if type(value) is str:
-        return Name(value)  # type: ignore[return-value]
+        return Name(str(value))  # type: ignore[return-value]
     if callable(value) and jax.tree_util.all_leaves([value]):
         return Function(value)  # type: ignore[return-value]
     return value

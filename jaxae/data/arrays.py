@@ -31,8 +31,9 @@ class Tensor(Protocol):
 
 def array(x: object, name: str = "x") -> Data:
     """`x` as an array of real numbers, not copied if it is one already."""
-    result = x if type(x) in (np.ndarray, np.memmap) else _converted(x, name)
-    assert isinstance(result, np.ndarray | jax.Array)
+    if type(x) is np.ndarray and x.dtype.kind == "f":  # at once, for the latency of one row
+        return x
+    result = x if isinstance(x, np.memmap) else _converted(x, name)
     try:
         result = result.astype(float) if result.dtype == object else result
     except (TypeError, ValueError) as error:
@@ -94,6 +95,8 @@ def column_names(x: object) -> Sequence[object] | None:
 def matrix(x: ArrayLike, width: int | None = None, name: str = "x") -> Data:
     """`x` as [rows, width], with its leading axes merged, and its values not yet read."""
     x = array(x, name)
+    if x.ndim == 2 and x.size and width in (None, x.shape[1]):
+        return x
     flatten = f"for images use {name}.reshape(len({name}), -1)"
     if x.ndim < 2:
         raise ValueError(
@@ -112,7 +115,7 @@ def matrix(x: ArrayLike, width: int | None = None, name: str = "x") -> Data:
             f"{name} has {x.shape[-1]} features but the model takes {width}; "
             f"{flatten if x.ndim > 2 else fix}"
         )
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def floats(x: Data) -> Data:
@@ -135,7 +138,10 @@ def is_rounded(x: Data) -> bool:
 
 def owned(tree: T) -> T:
     """`tree` with copies of its NumPy arrays, which JAX reads late, even in `jnp.array`."""
-    return jax.tree.map(private, tree)
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, np.ndarray):
+            return jax.tree.map(private, tree)
+    return tree
 
 
 def stacked(trees: Sequence[T]) -> T:

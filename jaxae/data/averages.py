@@ -56,8 +56,7 @@ def mean(fn: Callable[[T, Examples], Mean], args: T, reader: Reader) -> Mean:
         return so_far[0]
 
     assert isinstance(reader, TableReader)  # no other can be traced
-    size, (whole, rest) = reader.chunk, divmod(reader.rows - 1, reader.chunk)
-    last = reader.chunk_at(whole * size, rest + 1, sharding.divisible(rest + 1, reader.layout.mesh))
+    size, whole, last = reader.chunk, (reader.rows - 1) // reader.chunk, _last_chunk(reader)
     if not whole:
         return _of_chunk(fn, args, last)
 
@@ -72,5 +71,16 @@ def mean(fn: Callable[[T, Examples], Mean], args: T, reader: Reader) -> Mean:
     return _accumulate(fn, so_far, args, last)[0]
 
 
-def is_one_chunk(reader: Reader) -> bool:
-    return isinstance(reader, TableReader) and reader.rows <= reader.chunk
+def only_chunk(reader: Reader) -> Examples | None:
+    """All the rows, if they make just one."""
+    if not isinstance(reader, TableReader) or reader.rows > reader.chunk:
+        return None
+    return _last_chunk(reader) if reader.layout.traced else next(reader.chunks())
+
+
+def _last_chunk(reader: TableReader) -> Examples:
+    """Of a traced table, whose program is for this number of rows anyway, so needs no padding."""
+    count = (reader.rows - 1) % reader.chunk + 1
+    return reader.chunk_at(
+        reader.rows - count, count, sharding.divisible(count, reader.layout.mesh)
+    )

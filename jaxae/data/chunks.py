@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import DTypeLike
 
-from jaxae.core.pytrees import T
+from jaxae.core.pytrees import T, private
 from jaxae.data.arrays import Data, floats, owned
 from jaxae.data.compilation import is_tracer, jit, on_cpu, tracing
 
@@ -138,7 +138,7 @@ def map_rows(fn: Callable[[T, Array], Result], model: T, x: Data, size: int = 0)
     rows = len(x)
     size = size or (1 if rows == 1 else chunk_rows(rows, widest(model)))
     if rows == size or on_accelerator(x) or tracing(model, x):
-        model, x = owned((model, x if isinstance(x, jax.Array) else floats(x)))
+        model, x = owned(model), private(floats(x)) if isinstance(x, np.ndarray) else x
         return _apply(fn, model, x) if rows == size else _map_traced(fn, model, x, size)
     if rows < size:
         result = _apply(fn, model, padded(np.asarray(x), size))

@@ -3,9 +3,11 @@
 A whole run can take two seconds on a CPU and less on a GPU, so compilation is much of it.
 """
 
+import collections
 import functools
+import threading
 from collections.abc import Callable, Mapping
-from typing import ParamSpec, TypeAlias
+from typing import Generic, ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -86,27 +88,50 @@ def _is_known(name: str, value: int) -> bool:
     return True
 
 
-def jit(
-    cpu_options: Options, static: tuple[int, ...] = (), donated: tuple[int, ...] = ()
-) -> Callable[[Callable[P, T]], Callable[P, T]]:
+class Program(Generic[P, T]):
     """`jax.jit` with compiler options, which JAX allows on an outermost call only."""
 
-    def decorate(fn: Callable[P, T]) -> Callable[P, T]:
-        compiled = functools.partial(jax.jit, fn, static_argnums=static, donate_argnums=donated)
-        plain = compiled()
+    def __init__(
+        self,
+        fn: Callable[P, T],
+        cpu_options: Options,
+        static: tuple[int, ...],
+        donated: tuple[int, ...],
+    ):
+        self._jit = functools.partial(jax.jit, fn, static_argnums=static, donate_argnums=donated)
+        self._plain, self._cpu_options = self._jit(), cpu_options
+        self._tuned: dict[str, jax.stages.Wrapped] = {}
+        self._compiling: threading.Thread | None = None
+        self._expected = collections.deque[tuple[object, ...]](maxlen=32)
+        functools.update_wrapper(self, fn)
 
-        @functools.cache
-        def tuned(platform: str) -> Callable[P, T]:
-            wanted = {"cpu": cpu_options, "gpu": _GPU}.get(platform, {})
+    def _for(self, args: tuple[object, ...]) -> jax.stages.Wrapped:
+        where = platform()
+        if (where == "cpu" and not self._cpu_options) or tracing(args):
+            return self._plain
+        if where not in self._tuned:
+            wanted = {"cpu": self._cpu_options, "gpu": _GPU}.get(where, {})
             options = {name: value for name, value in wanted.items() if _is_known(name, value)}
-            return compiled(compiler_options=options) if options else plain
+            self._tuned[where] = self._jit(compiler_options=options)
+        return self._tuned[where]
 
-        @functools.wraps(fn)
-        def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            where = platform()
-            bare = (where == "cpu" and not cpu_options) or tracing(args)
-            return (plain if bare else tuned(where))(*args, **kwargs)
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        if self._compiling is not None:
+            self._compiling.join()
+        return self._for(args)(*args, **kwargs)
 
-        return call
+    def expect(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Compiles for arguments like these on another core, while the caller goes on."""
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        if (signature := (structure, *map(jax.typeof, leaves))) in self._expected:
+            return
+        self._expected.append(signature)
+        lowered = self._for(args).lower(*args, **kwargs)
+        (thread := threading.Thread(target=lowered.compile)).start()
+        self._compiling = thread
 
-    return decorate
+
+def jit(
+    cpu_options: Options, static: tuple[int, ...] = (), donated: tuple[int, ...] = ()
+) -> Callable[[Callable[P, T]], Program[P, T]]:
+    return lambda fn: Program(fn, cpu_options, static, donated)

@@ -17,26 +17,27 @@ TIED_MOST_SPREAD, TIED_LEAST_RANGE = 2.0, 0.2
 
 def encoders(model: object, *, classifier: bool | None = False) -> tuple[Dense, ...]:
     """Checks an autoencoder or stack, a Classifier, or (None) either; returns its encoders."""
-    parts = models.as_stack(model)
-    is_network = bool(parts) and all(hasattr(part, "encoders") for part in parts)
-    is_classifier = any(isinstance(part, Classifier) for part in parts)
-    if (
-        not is_network
-        or classifier is (not is_classifier)
-        or (is_classifier and parts[0] is not model)
-    ):
+    parts, is_classifier = models.as_stack(model), isinstance(model, Classifier)
+    if is_classifier:
+        fits = classifier is not False
+    else:
+        layered = [hasattr(p, "encoders") and not isinstance(p, Classifier) for p in parts]
+        fits = bool(parts) and all(layered) and not classifier
+    if not fits:
         wanted = "a Classifier, from fit_head" if classifier else "an Autoencoder or a stack"
         got = ", ".join(type(part).__name__ for part in parts)
         raise ValueError(f"expected {wanted}, got ({got}); trainers return (model, history)")
     layers = models.encoders(model)  # type: ignore[arg-type]
+    units = None
     for depth, layer in enumerate(layers):
-        if layer.w.ndim != 2:
+        if len(shape := layer.w.shape) != 2:
             raise ValueError("this model has a leading axis; take model[i], or use jax.vmap")
-        if depth and layer.w.shape[0] != layers[depth - 1].w.shape[1]:
+        if units not in (None, shape[0]):
             raise ValueError(
-                f"layer {depth + 1} takes {layer.w.shape[0]} features, but the layer below has "
-                f"{layers[depth - 1].w.shape[1]} units; stack layers from the input upwards"
+                f"layer {depth + 1} takes {shape[0]} features, but the layer below has "
+                f"{units} units; stack layers from the input upwards"
             )
+        units = shape[1]
     return layers
 
 

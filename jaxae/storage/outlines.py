@@ -80,8 +80,8 @@ class Outliner:
         if callable(node) and hasattr(node, "__name__"):
             return self._named(node, path)
         raise ValueError(
-            f"cannot save {path}, a {type(node).__name__}; a model may hold arrays of real numbers, "
-            "plain values, tuples, dicts with string keys, dataclasses and named functions"
+            f"cannot save {path}, a {type(node).__name__}; a model may hold real arrays, plain "
+            "values, tuples, dicts with string keys, dataclasses and named functions"
         )
 
     def _each(self, parts: Mapping[str, object], path: str) -> Json:
@@ -100,8 +100,8 @@ class Outliner:
         ):
             raise ValueError(
                 f"cannot save {path}, {name}: load finds a function by its name alone, so it "
-                "must have one of its own, and be no lambda, closure or method; use def, and keep "
-                "its settings in a functools.partial or a pytree"
+                "must have its own, and be no lambda, closure or method; use def, and keep its "
+                "settings in a functools.partial or a pytree"
             )
         return {"own": name}
 

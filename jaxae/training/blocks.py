@@ -15,7 +15,7 @@ from jaxae.data.examples import Block
 from jaxae.data.protocols import Batching, Reader
 from jaxae.solvers.protocol import Metrics, Status
 from jaxae.training import whole
-from jaxae.training.step import State, step
+from jaxae.training.step import State, as_row, step
 
 VALIDATIONS = 40  # at most, evenly spaced over a run
 
@@ -34,19 +34,15 @@ class Progress(NamedTuple):
 class Record(NamedTuple):
     """What a block leaves behind, with one row a step."""
 
-    metrics: Array  # [steps, metrics], in the order of their names
+    metrics: Data  # [steps, metrics], in the order of their names
     validation: Array  # NaN unless it was measured at the block's end
-
-
-def _row(metrics: Metrics) -> Array:
-    return jnp.stack([metrics[name] for name in sorted(metrics)])
 
 
 @jit(HOT, donated=(0,))
 def _run_block(state: State[object], block: Block, blank: Data) -> tuple[State[object], Array]:
     def one(i: Array, carry: tuple[State[object], Array]) -> tuple[State[object], Array]:
         state, metrics = step(carry[0], block.at(i))
-        return state, carry[1].at[i].set(_row(metrics))
+        return state, carry[1].at[i].set(as_row(metrics)[0])
 
     return jax.lax.fori_loop(0, block.steps, one, (state, jnp.asarray(blank)))
 
@@ -97,12 +93,13 @@ class Runner:
     ) -> tuple[Progress, Record]:
         """`end` is the step at which the block ends."""
         state, best = progress
+        rows: Data
         if block is None:
-            running = state.status == 0
-            state, metrics = when(
-                running, lambda: whole.step(state, self.training), (state, self.metrics)
+            # Python stops calling when the run stops, but a scan does not.
+            running = not self.training.layout.traced or state.status == 0
+            state, rows = when(
+                running, lambda: whole.step(state, self.training), (state, self.blank(1))
             )
-            rows = _row_of_whole(metrics)
         else:
             state, rows = _run_block(state, block, self.blank(self.batching.block))
         unmeasured = self.blank(1)[0, 0]
@@ -120,6 +117,3 @@ class Runner:
         )
         best, status, loss = when(due, validate, (best, state.status, unmeasured))
         return Progress(state.replace(status=status), best), Record(rows, loss)
-
-
-_row_of_whole = jax.jit(lambda metrics: _row(metrics)[None])

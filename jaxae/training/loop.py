@@ -116,9 +116,9 @@ def driven(
             block = next(blocks) if done < batching.steps else None
             rows, held_out, status = jax.device_get((*record, progress.state.status))
             metrics.append(rows[:steps])
-            validation.append(np.r_[np.full(steps - 1, np.nan, rows.dtype), held_out])
+            validation.append(np.append(runner.blank(steps - 1)[:, 0], held_out))
             means = dict(zip(sorted(runner.metrics), rows[:steps].mean(0).tolist(), strict=True))
-            bar.set_postfix(loss=f"{means['loss']:.4g}", refresh=False)
+            bar.set_postfix_str(f"loss={means['loss']:.4g}", refresh=False)
             bar.update(steps)
             if checkpoint is not None and checkpoint.is_due():
                 checkpoint.save(so_far())

@@ -31,7 +31,6 @@ STREAM_BLOCK_STEPS = 16  # a slow stream should keep the first block waiting onl
 ACCELERATOR_ROOM = 16  # times as much as a CPU
 # A saturated model has a finite loss, but its last steps are far worse than its first, or a guess.
 WORSE, LAST_STEPS = 1.5, 10
-JUDGED_ROWS = 1024
 
 
 class Options(NamedTuple):
@@ -88,6 +87,8 @@ def _train(task: Task, options: Options, traced: bool) -> tuple[object, History]
         )
         with sharding.using(mesh):
             progress = runner.first(sharding.replicated(start.state, mesh))
+        if mesh is None:
+            _finished.expect(progress, np.int32(0), start.judged, plan.steps - 1)
         outcome = loop.driven(runner, progress, task.seed, readers, task.source, watchers)
         outcome = outcome._replace(progress=sharding.released(outcome.progress, mesh))
     model, history = _result(task, plan, start, outcome)
@@ -147,8 +148,7 @@ def _result(task: Task, plan: Plan, start: Start, outcome: Outcome) -> tuple[obj
         limit = WORSE * xp.maximum(loss[0], xp.asarray(start.baseline))
         worse = xp.where(recent, loss, np.inf).min() > limit
         status = xp.where(worse, np.int32(Status.DIVERGED), status)
-    sample = start.sample.replace(unlabelled=None).map(lambda column: column[:JUDGED_ROWS])
-    model, status = _finished(outcome.progress, status, sample, plan.steps - 1)
+    model, status = _finished(outcome.progress, status, start.judged, plan.steps - 1)
     validation = None if task.validation is None else curve(outcome.validation)
     return model, jax.device_put(History(loss, steps, status, validation, terms))  # type: ignore[arg-type]
 
@@ -156,7 +156,7 @@ def _result(task: Task, plan: Plan, start: Start, outcome: Outcome) -> tuple[obj
 @jit(ONCE)
 @jax.default_matmul_precision("highest")
 def _finished(
-    progress: Progress, status: Data, sample: Examples, step: int
+    progress: Progress, status: Data | np.int32, sample: Examples, step: int
 ) -> tuple[object, Array]:
     """The trained model, all NaN if it diverged, and the final status."""
     state, best = progress

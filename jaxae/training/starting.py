@@ -26,6 +26,8 @@ from jaxae.solvers.protocol import Metrics, Plan, Solver, Survey
 from jaxae.training import fingerprints, objectives, surveys
 from jaxae.training.step import Context, State
 
+JUDGED_ROWS = 512
+
 
 class Task(NamedTuple):
     """What one run is to do, all of it checked."""
@@ -53,7 +55,7 @@ class Task(NamedTuple):
 
 class Start(NamedTuple):
     state: State[object]
-    sample: Examples
+    judged: Examples  # the rows that will show whether anything was learnt
     baseline: Array
     metrics: Metrics  # zeros
 
@@ -75,7 +77,8 @@ def start(task: Task, plan: Plan, rows: int | None) -> Start:
     solver = task.solver.unscheduled()
     context = with_code(context, model, head, solver)
     state, baseline, metrics = _start(model, solver, context, sample, plan.steps)
-    return Start(state, sample, baseline, metrics)
+    judged = sample.replace(unlabelled=None).map(lambda column: column[:JUDGED_ROWS])
+    return Start(state, judged, baseline, metrics)
 
 
 def with_code(

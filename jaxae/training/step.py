@@ -71,6 +71,11 @@ def _solution(solver: Solver, variables: object) -> object:
     return solver.solution(variables)
 
 
+def as_row(metrics: Metrics) -> Array:
+    """[1, metrics], in the order of their names."""
+    return jnp.stack([metrics[name] for name in sorted(metrics)])[None]
+
+
 def updated(state: State[T], function: Function) -> tuple[State[T], Metrics]:
     """The solver's step on any function of the model."""
     with state.context.precisely():

@@ -9,11 +9,12 @@ from jax import Array
 from jaxae.core.batch import Batch
 from jaxae.core.pytrees import T, completed, learnt
 from jaxae.data import averages
+from jaxae.data.arrays import Data
 from jaxae.data.compilation import HOT, jit
 from jaxae.data.examples import Examples
 from jaxae.data.protocols import Reader
 from jaxae.solvers.protocol import Metrics
-from jaxae.training.step import Context, State, updated
+from jaxae.training.step import Context, State, as_row, updated
 from jaxae.training.surveys import measured
 
 
@@ -47,7 +48,7 @@ def _gradient(query: _Query, chunk: Examples) -> tuple[object, Metrics]:
 
 
 def _with_pooled(query: _Query, reader: Reader) -> _Query:
-    if averages.is_one_chunk(reader):
+    if averages.only_chunk(reader) is not None:
         return query
     return query._replace(pooled=averages.mean(_pooled, query, reader))
 
@@ -56,9 +57,24 @@ def metrics(context: Context, model: object, step: int | Array, reader: Reader) 
     return averages.mean(_metrics, _with_pooled(_Query(context, model, step), reader), reader)
 
 
-def step(state: State[T], reader: Reader) -> tuple[State[T], Metrics]:
+def step(state: State[T], reader: Reader) -> tuple[State[T], Data]:
+    """The next state, and its metrics as a row."""
+    if (chunk := averages.only_chunk(reader)) is not None:
+        return _step_at_once(state, chunk)
     query = _with_pooled(_Query(state.context, _trial(state), state.step), reader)
     return _update(state, *averages.mean(_gradient, query, reader))
+
+
+@jit(HOT, donated=(0,))
+def _step_at_once(state: State[T], examples: Examples) -> tuple[State[T], Array]:
+    context = state.context
+    state, metrics = updated(
+        state,
+        lambda model: measured(
+            context.objective, model, context.batch(examples, model, state.step)
+        ),
+    )
+    return state, as_row(metrics)
 
 
 @jit({})
@@ -68,7 +84,7 @@ def _trial(state: State[T]) -> object:
 
 
 @jit(HOT, donated=(0,))
-def _update(state: State[T], gradient: object, metrics: Metrics) -> tuple[State[T], Metrics]:
+def _update(state: State[T], gradient: object, metrics: Metrics) -> tuple[State[T], Array]:
     """Hands the solver a function whose value and gradient, at its trial, are those just found."""
 
     @jax.custom_vjp
@@ -83,4 +99,7 @@ def _update(state: State[T], gradient: object, metrics: Metrics) -> tuple[State[
             None,
         ),
     )
-    return updated(state, lambda model: (known(learnt(model), metrics["loss"], gradient), metrics))
+    state, reported = updated(
+        state, lambda model: (known(learnt(model), metrics["loss"], gradient), metrics)
+    )
+    return state, as_row(reported)

@@ -97,9 +97,8 @@ class Runner:
         if block is None:
             # Python stops calling when the run stops, but a scan does not.
             running = not self.training.layout.traced or state.status == 0
-            state, rows = when(
-                running, lambda: whole.step(state, self.training), (state, self.blank(1))
-            )
+            stopped: tuple[State[object], Data] = state, self.blank(1)
+            state, rows = when(running, lambda: whole.step(state, self.training), stopped)
         else:
             state, rows = _run_block(state, block, self.blank(self.batching.block))
         unmeasured = self.blank(1)[0, 0]

@@ -4,6 +4,7 @@ The cases are functions in bench_jaxae.py and bench_peers.py. "Cold" includes co
 compilation cache. The peers need the `peers` extra; memory figures need Linux.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -12,29 +13,36 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import arguments
 
 import jaxae
 
-args = arguments(__doc__)
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", nargs="?", default="mnist")
+parser.add_argument("--quick", action="store_true", help="a short run on the digits")
+parser.add_argument("--only", nargs="+", help="the parts to run")
+parser.add_argument("--against", type=Path, help="another checkout, to time instead of the peers")
+parser.add_argument("--out", type=Path, default=Path("runs/pictures"))
+args = parser.parse_args()
+args.out.mkdir(parents=True, exist_ok=True)
 folder = tempfile.TemporaryDirectory()
-data = jaxae.datasets.load(args.data)
+data = jaxae.datasets.load("digits" if args.quick else args.data)
 for name in ("x", "y", "x_test", "y_test"):
     np.save(Path(folder.name, name), getattr(data, name))
 
 
-def case(name, **options):
+def case(name, checkout=None, **options):
     """Runs one case in a new process, and prints its figures."""
     module, function = name.split(".")
     script = Path(__file__).with_name(f"bench_{module}.py")
     call = json.dumps([function, folder.name, args.quick, options])
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    environment |= {"PYTHONPATH": str(checkout)} if checkout else {}
     for slow in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # let NumPy pick its fastest kernels
         environment.pop(slow, None)
     output = subprocess.check_output([sys.executable, script, call], env=environment)
     result = json.loads(output.splitlines()[-1])
     figures = (f"{figure} {v:.5g}" for figure, v in result.items() if not isinstance(v, list))
-    print(f"{name} {options or ''}:", ", ".join(figures), flush=True)
+    print(f"{name} {checkout or ''} {options or ''}:", ", ".join(figures), flush=True)
     return result
 
 
@@ -50,33 +58,30 @@ def textbook():
     target = max([*known, objectives.min()])
     reached = seconds[np.argmax(objectives <= target)]
     print(f"  PyTorch first reaches layer 1's objective of {target:.4f} after {reached:.1f} s")
-    adam, search = case("jaxae.layer"), case("jaxae.layer", lbfgs_steps=150, warm=False)
-    steps = next((i + 1 for i, loss in enumerate(search["losses"]) if loss <= target), 400)
+    adam, search = case("jaxae.layer"), case("jaxae.curve", lbfgs_steps=100)
+    steps = next((i + 1 for i, (_, loss) in enumerate(search["curve"]) if loss <= target), 400)
     lbfgs, recipe = case("jaxae.layer", lbfgs_steps=steps, warm=False), case("jaxae.recipe")
     for name, ours in (("default solver", adam), ("LBFGS()", lbfgs)):
         missed = "" if ours["objective"] <= target + 1e-4 else " (OBJECTIVE NOT REACHED)"
         ratio(f"layer 1, {name}, cold{missed}", reached, ours["cold_s"])
     ratio("whole recipe, cold", peer["seconds"], recipe["cold_s"])
-    plot({"PyTorch L-BFGS": (seconds, objectives)}, {"Adam()": adam, "LBFGS()": search}, target)
+    curves = {"jaxae Adam()": case("jaxae.curve"), "jaxae LBFGS()": search, "PyTorch L-BFGS": peer}
+    plot(curves, target)
 
 
-def plot(peers, ours, target):
+def plot(curves, target):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3.5), layout="constrained")
     axes = figure.subplots()
-    for name, run in ours.items():  # compilation first, then steps at an even pace
-        seconds = np.linspace(run["compile_s"], run["cold_s"], len(run["losses"]))
-        width = 10 if name == "Adam()" else 1  # minibatch losses are noisy
-        axes.plot(
-            *(np.convolve(v, np.ones(width) / width, "valid") for v in (seconds, run["losses"])),
-            label=f"jaxae {name}",
-        )
-    for name, (seconds, objectives) in peers.items():
+    for name, run in curves.items():
+        seconds, objectives = np.transpose(run["curve"])
         axes.plot(seconds, np.minimum.accumulate(objectives), label=name)
     axes.axhline(target, color="grey", linestyle=":")
     axes.set(
-        xscale="log", ylim=(0.97 * target, 1.8 * target), ylabel="layer 1's training objective"
+        xscale="log",
+        ylim=(0.97 * target, 1.8 * target),
+        ylabel="layer 1's objective on all training rows",
     )
     axes.set_xlabel("seconds, compilation included")
     axes.legend()
@@ -112,6 +117,10 @@ def streaming():
         ratio(f"{figure}, memmap against memory", held[figure], mapped[figure])
 
 
+def open_core():
+    case("jaxae.open_core")
+
+
 def sweep():
     ours, peer = case("jaxae.sweep"), case("peers.sweep")
     ratio("against a PyTorch loop", peer["loop_s"], ours["cold_s"])
@@ -130,7 +139,29 @@ def estimators():
         ratio(f"{name} fit, cold", peer["fit_s"], ours["fit_s"])
 
 
-PARTS = [textbook, scipy, epochs, inference, memory, streaming, sweep, wide, estimators]
+def against():
+    """Medians of runs that take turns, since the machine's own speed drifts."""
+    for name, options in (
+        ("layer", {}),
+        ("layer", {"lbfgs_steps": 20, "warm": False}),
+        ("recipe", {"reference": False}),
+        ("epoch", {"denoising": False}),
+        ("epoch", {"denoising": True}),
+        ("inference", {}),
+    ):
+        runs = [
+            [case(f"jaxae.{name}", c, **options) for c in (args.against, None)] for _ in range(3)
+        ]
+        for figure in runs[0][0]:
+            if figure.endswith(("_s", "_ms")) and figure != "GFLOP_s":
+                ratio(figure, *np.median([[run[figure] for run in pair] for pair in runs], 0))
+
+
+PARTS = (
+    [against]
+    if args.against
+    else [textbook, scipy, epochs, inference, memory, streaming, open_core, sweep, wide, estimators]
+)
 with folder:
     for part in PARTS:
         if part.__name__ in (args.only or [part.__name__]):

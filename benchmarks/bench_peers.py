@@ -1,4 +1,4 @@
-"""The peers' side of benchmark.py: PyTorch, SciPy, scikit-learn and PyOD."""
+"""The peers' side of run.py: PyTorch, SciPy, scikit-learn and PyOD."""
 
 import itertools
 import time

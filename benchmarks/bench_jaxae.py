@@ -1,8 +1,9 @@
-"""Our side of benchmark.py."""
+"""Our side of run.py."""
 
 import itertools
 import os
 import resource
+import time
 
 import bench_tools as tools
 import jax
@@ -21,29 +22,48 @@ def timed(fn):
 
 
 def layer(data, lbfgs_steps=None, warm=True):
-    compiling = []
-    jax.monitoring.register_event_duration_secs_listener(lambda _, s, **__: compiling.append(s))
     solver = jaxae.LBFGS(lbfgs_steps) if lbfgs_steps else Adam()
 
     def run():
         return jaxae.pretrain(KEY, data.x, 200, SPARSE, solver)
 
-    (stack, (history,)), cold = timed(run)
-    result = {"cold_s": cold, "compile_s": sum(compiling), "losses": history.loss.tolist()}
+    (stack, _), cold = timed(run)
+    result = {"cold_s": cold}
     result |= {"warm_s": timed(run)[1]} if warm else {}
     return result | {"objective": jaxae.loss(KEY, stack, data.x, SPARSE)}
 
 
-def recipe(data):
+def curve(data, lbfgs_steps=None):
+    """The objective over all rows against the clock, in a cold run."""
+    reports, start = [], time.perf_counter()
+
+    def note(report):
+        reports.append((time.perf_counter() - start, report))
+
+    def objective(report):  # L-BFGS has just found it; Adam's models are scored afterwards
+        return (
+            report.metrics["loss"] if lbfgs_steps else jaxae.loss(KEY, report.model, data.x, SPARSE)
+        )
+
+    solver = jaxae.LBFGS(lbfgs_steps) if lbfgs_steps else Adam()
+    jaxae.pretrain(KEY, data.x, 200, SPARSE, solver, callback=note)
+    return {"curve": [(seconds, objective(report)) for seconds, report in reports]}
+
+
+def recipe(data, reference=True):
     dataset = jaxae.datasets.Dataset(data.x, data.y, data.x_test, data.y_test, data.x.shape[1:])
     cold, warm = (jaxae.recipes.train(KEY, dataset) for _ in range(2))
-    codes, objective = jaxae.encode(cold.stack[0], data.x), jaxae.recipes.sparse(dataset).objective
-    best, _ = jaxae.pretrain(KEY, codes, 200, objective, jaxae.LBFGS(200))
-    return {
+    result = {
         "cold_s": cold.metrics["seconds"],
         "warm_s": warm.metrics["seconds"],
         "test_accuracy": cold.metrics["test_accuracy"],
         "layer_2_objective": cold.metrics["layer_losses"][1],
+    }
+    if not reference:
+        return result
+    codes, objective = jaxae.encode(cold.stack[0], data.x), jaxae.recipes.sparse(dataset).objective
+    best, _ = jaxae.pretrain(KEY, codes, 200, objective, jaxae.LBFGS(200))
+    return result | {
         "layer_2_by_lbfgs": jaxae.loss(KEY, best, codes, objective),
     }
 
@@ -133,6 +153,47 @@ def streaming(data, mapped):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         (last, result[f"{name}_s"]), result[f"{name}_MB"] = extra_megabytes(lambda r=run: timed(r))
     return result | {"objective": jaxae.loss(KEY, last, data.x, SPARSE)}
+
+
+def open_core(data):
+    """Five warm epochs of layer 1, by each way of giving the rows or the loss."""
+    model, solver = jaxae.init(KEY, data.x, 200), Adam(batch_size=512, steps=5 * len(data.x) // 512)
+    shards = [data.folder / f"shard-{label}.npy" for label in np.unique(data.y)]
+    for label, path in zip(np.unique(data.y), shards, strict=True):
+        np.save(path, data.x[data.y == label])
+
+    def generator(pause=0.0):
+        for start in itertools.cycle(range(0, len(data.x), 1000)):
+            time.sleep(pause)
+            yield data.x[start : start + 1000]
+
+    def fit(x, objective=SPARSE, **options):
+        return jaxae.fit(KEY, model, x, objective, solver, **options)[0]
+
+    def own_loss(model, batch, pooled):
+        return SPARSE(model, batch, pooled)
+
+    def own_loop():
+        state = jaxae.init_state(KEY, model, data.x, SPARSE, solver)
+        for index in np.random.default_rng(0).integers(len(data.x), size=(solver.steps, 512)):
+            state, _ = jaxae.step(state, data.x[index])
+        return state.model
+
+    ways = {
+        "array": lambda: fit(data.x),
+        "generator": lambda: fit(generator()),
+        "slow_generator": lambda: fit(generator(0.006)),
+        "shards_by_class": lambda: fit(shards),
+        "weights": lambda: fit(data.x, sample_weight=np.ones(len(data.x))),
+        "own_loss": lambda: fit(data.x, own_loss),
+        "own_loop": own_loop,
+    }
+    result = {"slow_generator_sleeps_s": 0.006 * solver.steps * 512 / 1000}
+    for name, way in ways.items():
+        trained, result[f"{name}_MB"] = way(), extra_megabytes(way)[1]
+        result[f"{name}_s"] = np.median([timed(way)[1] for _ in range(3)])
+        result[f"{name}_objective"] = jaxae.loss(KEY, trained, data.x, SPARSE)
+    return result
 
 
 def sweep(data, loop=False):

@@ -40,6 +40,8 @@ def parameter_text(parameter):
     name, default = parameter.name, parameter.default
     if default is parameter.empty:
         return f"**{name}" if parameter.kind == parameter.VAR_KEYWORD else name
+    if inspect.isfunction(default):
+        return f"{name}=identity"
     is_record = dataclasses.is_dataclass(default)
     return f"{name}={type(default).__name__}()" if is_record else f"{name}={default!r}"
 

@@ -12,7 +12,7 @@ from jaxae import inference
 from jaxae.core import names
 from jaxae.core.models import Classifier, Stack
 from jaxae.core.objective import Objective
-from jaxae.data import chunks, settings, tables, values
+from jaxae.data import arrays, chunks, settings, tables, values
 from jaxae.datasets import Dataset
 from jaxae.methods.radius import choose_radius, largest_radius
 from jaxae.solvers.adam import Adam
@@ -126,8 +126,9 @@ def _unscaled(model: Classifier, shift: Scale, scale: Scale) -> Classifier:
 def train(key: Array, data: Dataset, recipe: str | Recipe = "sparse", **options: Any) -> Result:
     """Pretrains, fits a head and fine-tunes. `options`, such as `mesh`, go to each trainer.
 
-    The metrics' `seconds` is the time spent in the trainers, compilation included. If the recipe
-    has a radius, their `radius` is the one that was used, in the units of `stack`, or None.
+    `validation` is `(x, y)` in the data's units. The metrics' `seconds` is the time spent in the
+    trainers, compilation included. If the recipe has a radius,
+    their `radius` is the one that was used, in the units of `stack`, or None.
     """
     if not isinstance(recipe, Recipe):
         names.choice("recipe", recipe, RECIPES)
@@ -137,9 +138,14 @@ def train(key: Array, data: Dataset, recipe: str | Recipe = "sparse", **options:
     shift, scale = _scaling(data)
     x = (data.x - shift) / scale if np.any(shift) or np.any(scale != 1) else data.x
     x = x if options.get("mesh") else chunks.placed(x)
-    keys = jax.random.split(settings.key(key), 4)
+    keys, greedy = jax.random.split(settings.key(key), 4), options
+    if options.get("validation") is not None:
+        held_out, *rest = options["validation"]
+        held_out = (np.asarray(arrays.matrix(held_out, x.shape[1], "validation x")) - shift) / scale
+        options = options | {"validation": (held_out, *rest)}
+        greedy = options | {"validation": (held_out.clip(0, 1), *rest)}  # all that can be decoded
     stack, layers = pretrain(
-        keys[0], x, recipe.hidden, recipe.objective, **recipe.pretrain, **options
+        keys[0], x, recipe.hidden, recipe.objective, **recipe.pretrain, **greedy
     )
     frozen, head = fit_head(keys[1], stack, x, data.y, **recipe.fit_head, **options)
     tuning = dict(recipe.finetune)

@@ -50,6 +50,11 @@ class Dense(struct.PyTreeNode):
         return a, self.activate(a) if type(self).__call__ is Dense.__call__ else self(x)
 
     @property
+    def is_affine(self) -> bool:
+        """Whether the activation is sure to be given x W + b."""
+        return (type(self).preactivate, type(self).__call__) == (Dense.preactivate, Dense.__call__)
+
+    @property
     def unit(self) -> Activation:
         """The activation as a value. Of a subclass's own, nothing is assumed."""
         inherited = (type(self).activate, type(self).__call__) == (Dense.activate, Dense.__call__)
@@ -98,6 +103,9 @@ class Autoencoder(struct.PyTreeNode):
         return (
             self.decoder.replace(w=self.encoder.w.T).computed_by(vars(self.decoder).get("_affine")),
         )
+
+    def with_fill(self, fill: Array | None) -> Self:
+        return self.replace(fill=fill)
 
     def __getitem__(self, index: int) -> Self:
         if self.encoder.b.ndim == 1:
@@ -183,3 +191,29 @@ def with_layers(model: T, layers: Sequence[Dense]) -> T:
     """The inverse of `layers_in`."""
     each = iter(layers)
     return jax.tree.map(lambda n: next(each) if _is_layer(n) else n, model, is_leaf=_is_layer)
+
+
+def tapped(model: T) -> tuple[T, dict[int, Array]]:
+    """The same model, and a dict that it fills with each layer's first input, as they run."""
+    inputs: dict[int, Array] = {}
+
+    def tap(i: int, layer: Dense) -> Dense:
+        def affine(x: Array, w: Array) -> Array:
+            inputs.setdefault(i, x)
+            return Dense.preactivate(layer.replace(w=w), x)
+
+        return layer.computed_by(affine)
+
+    return with_layers(model, [tap(*each) for each in enumerate(layers_in(model))]), inputs
+
+
+def matrix_of(layers: Sequence[Dense], i: int) -> Array:
+    """The matrix that one of `layers_in` uses, even if it is tied."""
+    return layers[i - 1].w.T if layers[i].w is None else layers[i].w
+
+
+def as_outputs(target: Array, width: int) -> Array | None:
+    """The targets as [rows, width], if they look like the outputs of a layer so wide."""
+    if target.ndim == 1 and jnp.issubdtype(target.dtype, jnp.floating):  # not labels
+        target = target[:, None]
+    return target if target.shape[1:] == (width,) else None

@@ -3,6 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxae.core import activations
+from jaxae.core.activations import Activation
+
 
 def moments(x: Array) -> tuple[Array, Array]:
     """Each column's mean and spread. Missing entries are left out.
@@ -18,3 +21,12 @@ def moments(x: Array) -> tuple[Array, Array]:
     median = jnp.sort(jnp.where(varies, std, jnp.inf))[varies.sum() // 2]
     fallback = jnp.where(mean.any(), jnp.abs(mean).max(), 1)
     return mean, jnp.maximum(std, jnp.where(varies.any(), median, fallback))
+
+
+def aimed_at(output: Activation, target: Array) -> tuple[Array, Array]:
+    """The preactivations that give each column's mean, and how far they must vary about that."""
+    centre = activations.inverse(output, moments(target)[0])
+    if activations.saturates(output):
+        return centre, jnp.ones_like(centre)
+    a = activations.inverse(output, target)
+    return centre, moments(jnp.where(jnp.isinf(a), jnp.nan, a))[1]

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxae.core.batch import Aux, Batch, Scales
+from jaxae.core import models
+from jaxae.core.batch import LEAST_GAIN, Aux, Batch, Scales
+from jaxae.core.moments import aimed_at
 
 
 class OwnLoss(struct.PyTreeNode):
@@ -36,7 +38,20 @@ class OwnLoss(struct.PyTreeNode):
         return self
 
     def beats_a_constant(self, model: object, batch: Batch) -> Array:
-        return jnp.asarray(True)  # there is no telling what a constant output would score
+        """Known only where the last layer's outputs are shaped as the target: then try its mean."""
+        watched, ran = models.tapped(model)
+        ours, layers = self(watched, batch)[0], models.layers_in(model)
+        if not ran:
+            return jnp.asarray(True)
+        last = list(ran)[-1]
+        target = models.as_outputs(batch.target, models.matrix_of(layers, last).shape[1])
+        if target is None:
+            return jnp.asarray(True)
+        aim = aimed_at(layers[last].unit, target.astype(batch.x.dtype))[0]
+        layers[last] = layers[last].computed_by(lambda x, w: jnp.tile(aim, (*x.shape[:-1], 1)))
+        constant = self(models.with_layers(model, layers), batch)[0]
+        # A tie proves nothing: that layer may not bear on the loss.
+        return ~(constant < ours - LEAST_GAIN * jnp.abs(ours))
 
 
 def _is_required(parameter: inspect.Parameter) -> bool:

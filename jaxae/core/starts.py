@@ -7,7 +7,7 @@ from jax import Array
 from jaxae.core import activations, names, seeds
 from jaxae.core.activations import Activation
 from jaxae.core.models import Autoencoder, Dense
-from jaxae.core.moments import moments
+from jaxae.core.moments import aimed_at, moments
 from jaxae.core.pytrees import Range, Scalar, static
 
 HEAD_SCALE = 0.005  # the UFLDL tutorial's
@@ -45,16 +45,16 @@ def autoencoder(
         return layers(limit * up, jnp.zeros_like(up[0]), limit * down, jnp.zeros_like(down[0]))
 
     unit, output = design.units
-    (mean, spread), (target_mean, target_spread) = moments(x), moments(target.astype(x.dtype))
+    (mean, spread), (aim, reach) = moments(x), aimed_at(output, target.astype(x.dtype))
     w = up / features**0.5 / spread[:, None]
     if design.tied and not (activations.saturates(unit) or activations.is_probability(output)):
         w = up * (3 / max(features, hidden)) ** 0.5  # W Wᵀ must be of order 1 at any scale
     resting = jnp.asarray(sparsity if activations.is_probability(unit) else 0, x.dtype)
     b = activations.inverse(unit, resting) - mean @ w
-    back = down * (1 if activations.saturates(output) else target_spread) * (0.5 / hidden) ** 0.5
+    back = down * reach * (0.5 / hidden) ** 0.5
     back = w.T if design.tied else back
     codes = unit(jnp.where(jnp.isnan(x), mean, x) @ w + b).mean(0)
-    return layers(w, b, back, activations.inverse(output, target_mean) - codes @ back)
+    return layers(w, b, back, aim - codes @ back)
 
 
 def head(seed: Array, features: int, classes: int, dtype: jnp.dtype, inputs: Range) -> Dense:

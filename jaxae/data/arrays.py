@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeAlias, runtime_checkable
 
 import jax
@@ -60,8 +60,10 @@ def _converted(x: object, name: str) -> Data:
         raise ValueError(f"{name} is a sparse matrix; pass {name}.toarray()")
     if isinstance(x, np.ma.MaskedArray):
         return np.ma.filled(x.astype(float), np.nan)
-    if isinstance(x, Iterator):
+    if isinstance(x, Iterable) and not isinstance(x, Sequence) and not hasattr(x, "__array__"):
         raise ValueError(f"{name} must be an array here, not a stream; pass one piece at a time")
+    if hasattr(x, "tensors"):
+        raise ValueError(f"{name} is a PyTorch Dataset; pass its tensors, or a DataLoader over it")
     if _is_frame(x):
         numeric_columns(x, name)
         values = x.to_numpy()  # type: ignore[attr-defined]
@@ -97,7 +99,7 @@ def matrix(x: ArrayLike, width: int | None = None, name: str = "x") -> Data:
     x = array(x, name)
     if x.ndim == 2 and x.size and width in (None, x.shape[1]):
         return x
-    flatten = f"for images use {name}.reshape(len({name}), -1)"
+    flatten = "for images use x.reshape(len(x), -1)"
     if x.ndim < 2:
         raise ValueError(
             f"{name} must be [rows, features], got shape {x.shape}; use {name}[None] for one row"
@@ -107,7 +109,7 @@ def matrix(x: ArrayLike, width: int | None = None, name: str = "x") -> Data:
     if width is None and (x.ndim > 3 or (x.ndim == 3 and x.shape[1] == x.shape[2])):
         raise ValueError(
             f"{name} has shape {x.shape}, as images do; {flatten}, and for sequences "
-            f"{name}.reshape(-1, {x.shape[-1]})"
+            f"x.reshape(-1, {x.shape[-1]})"
         )
     if width is not None and x.shape[-1] != width:
         fix = f"it looks transposed: pass {name}.T" if len(x) == width else "pass the same columns"

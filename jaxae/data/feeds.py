@@ -27,12 +27,14 @@ def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
+def _is_several(item: Item) -> bool:
+    is_sequence = isinstance(item, tuple | list) and len(item) > 0
+    return is_sequence and (is_path(item[0]) or hasattr(item[0], "shape"))  # type: ignore[index]
+
+
 def parts(item: Item, name: str) -> list[Data | None]:
     """An item's x, target and weight. Files are mapped, not read."""
-    several = (
-        isinstance(item, tuple | list) and item and (is_path(item[0]) or hasattr(item[0], "shape"))
-    )
-    given = list(item) if several else [item]  # type: ignore[arg-type]
+    given = list(item) if _is_several(item) else [item]  # type: ignore[arg-type]
     if len(given) > 3 or isinstance(item, dict):
         raise ValueError(f"{name} must be an array, or a tuple (x, target) or (x, target, weight)")
     found = [None if part is None else _array(part, name) for part in given]
@@ -53,15 +55,31 @@ def _array(part: object, name: str) -> Data:
 class Pieces:
     """Cuts items into checked copies, and holds every item to the form of the first."""
 
-    def __init__(self, check: Check, name: str):
-        self.check, self.name = check, name
+    def __init__(self, check: Check, name: str, features: int | None):
+        self.check, self.name, self.features = check, name, features
+        self.column_names: list[object] | None = None
         self.form: list[tuple[int, ...] | None] | None = None
+
+    def opened(self, item: Item, name: str) -> list[Data | None]:
+        x = item[0] if _is_several(item) else item  # type: ignore[index]
+        if (found := arrays.column_names(x)) is not None:
+            self.column_names = self.column_names or list(found)
+            if list(found) != self.column_names:
+                raise ValueError(
+                    f"{name} has the columns {list(found)}, but the first had {self.column_names}"
+                )
+        return parts(item, name)
 
     def starts(self, columns: list[Data | None], name: str) -> range:
         """Where the item's pieces begin, once its shapes have been checked."""
         x = columns[0]
         assert x is not None
         form = [None if c is None else c.shape[x.ndim - 1 :] for c in columns]
+        if self.form is None and x.size:
+            like = np.broadcast_to(
+                np.float32(0), x.shape
+            )  # only the first is asked if it is images
+            self.features = arrays.matrix(like, self.features, self.name).shape[1]
         self.form = self.form or form
         if form != self.form:
             raise ValueError(
@@ -76,11 +94,11 @@ class Pieces:
         for column in columns:
             chunks.release(column)  # type: ignore[arg-type]
         where = f"{name} (from its row {start})" if start else name
-        return self.check(*rows, name=where).examples.for_device()
+        return self.check(*rows, features=self.features, name=where).examples.for_device()
 
     def in_order(self, items: Iterable[Item]) -> Iterator[Examples]:
         for number, item in enumerate(items):
-            columns = parts(item, name := f"array {number} of {self.name}")
+            columns = self.opened(item, name := f"array {number} of {self.name}")
             starts = self.starts(columns, name)
             for start in starts[::16]:  # nothing is gained here by small pieces
                 yield self.cut(columns, start, 16 * starts.step, name)
@@ -88,7 +106,7 @@ class Pieces:
     def shuffled(self, items: Sequence[Item]) -> tuple[Callable[[int], Iterator[Examples]], int]:
         """What makes the n-th pass over a list, and its number of rows."""
         names = [f"{self.name}[{number}]" for number in range(len(items))]
-        opened = functools.lru_cache(64)(lambda number: parts(items[number], names[number]))
+        opened = functools.lru_cache(64)(lambda number: self.opened(items[number], names[number]))
         starts, rows = [], 0
         for number, name in enumerate(names):
             starts.append(self.starts(columns := opened(number), name))
@@ -125,6 +143,10 @@ def repeated(one_pass: Callable[[int], Iterator[Examples]]) -> Iterator[Examples
         yield from pieces
 
 
+def _weighs_nothing(piece: Examples) -> bool:
+    return piece.weight is not None and not piece.weight.any()
+
+
 class Feed:
     """Pieces that can be looked at before they are taken.
 
@@ -132,7 +154,9 @@ class Feed:
     """
 
     def __init__(self, pieces: Iterator[Examples]):
-        self._pieces, self._waiting = pieces, collections.deque[Examples]()
+        # The first rows give the samples, so some of them must count.
+        self._pieces = itertools.dropwhile(_weighs_nothing, pieces)
+        self._waiting = collections.deque[Examples]()
         self.to_skip, self.ended = 0, False
         self.failure: Exception | None = None
 

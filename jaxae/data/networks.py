@@ -60,11 +60,11 @@ def trainable(model: object) -> None:
         raise ValueError("the model has no floating-point array to train")
 
 
-def covers(output: Activation, value_range: Range, name: str = "x") -> Range:
+def covers(output: Activation, value_range: Range, name: str = "x", slack: float = 1e-5) -> Range:
     """The range of some targets, which an output unit must be able to reach."""
     (low, high), (least, most) = activations.value_range(output), value_range
     return required(
-        (least >= low - 1e-5) & (most <= high + 1e-5),
+        (least >= low - slack) & (most <= high + slack),
         value_range,
         lambda: (
             f"{name} ranges from {least:.6g} to {most:.6g}, but a {names.title(output)} output "

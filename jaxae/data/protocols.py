@@ -58,6 +58,9 @@ class Source(Protocol):
     def repeatable(self) -> "Source":
         """A source that can be read many times, if this one is short enough to keep."""
 
+    def is_steady(self) -> bool:
+        """Whether another pass, if there can be one, gives the same rows in the same order."""
+
     def opening(self) -> int:
         """A checksum of the first rows, where reading on from a checkpoint depends on them."""
 

@@ -44,6 +44,10 @@ def count(name: str, value: object) -> int:
 
 def number(name: str, value: Scalar) -> Scalar:
     """The setting as one float type, so that `3` and `3.0` share a compiled program."""
+    if callable(value):
+        raise ValueError(
+            f"{name} cannot be a schedule here; for a rate, give it to an optax optimizer"
+        )
     if np.shape(value) != () or not (is_tracer(value) or np.asarray(value).dtype.kind in "fiu"):
         raise ValueError(f"{name} must be one number, got {value!r}; to try several, use sweep")
     limit, scalar = LIMITS[name], value if is_tracer(value) else float(value)
@@ -84,7 +88,13 @@ def scheduled(record: object, steps: int) -> list[Scalar]:
     extremes = []
     for name, schedule in schedules(record).items():
         some_steps = np.linspace(0, steps - 1, 1024).round().astype(np.int32)
-        values = jax.vmap(lambda step, schedule=schedule: jnp.asarray(schedule(step)))(some_steps)
+        try:
+            values = jnp.asarray(jax.vmap(schedule)(some_steps))  # type: ignore[arg-type]
+        except jax.errors.ConcretizationTypeError as error:
+            raise ValueError(
+                f"the schedule for {name} is traced, so write it with jnp.where or jnp.minimum, "
+                "not Python's if or min"
+            ) from error
         extremes += [_checked(record, name, value) for value in (values.min(0), values.max(0))]
     return extremes
 

@@ -40,14 +40,19 @@ def opened(
     """A user's data, checked now if it is an array, and as it is read if it is a stream."""
     if isinstance(x, Table | StreamSource):
         return x
-    check = functools.partial(tables.checked, features=features, gaps=gaps, target_name=target_name)
+    check = functools.partial(tables.checked, gaps=gaps, target_name=target_name)
     source: Source
     if is_stream(x):
+        if isinstance(x, tuple) and len(x) in (2, 3):
+            raise ValueError(
+                f"{name} is a tuple of {len(x)} arrays; pass a target as {target_name}=, or "
+                "several arrays of rows as a list"
+            )
         stream = x if isinstance(x, Stream) else Stream(x)  # type: ignore[arg-type]
         items = _beside(stream.items, {target_name: target, "sample_weight": weight})
-        source = _streamed(items, stream.buffer_rows, Pieces(check, name))
+        source = _streamed(items, stream.buffer_rows, Pieces(check, name, features))
     else:
-        source = check(x, target, weight, name=name)  # type: ignore[arg-type]
+        source = check(x, target, weight, features=features, name=name)  # type: ignore[arg-type]
     if (weights := source.head.examples.weight) is not None:
         required(weights.sum() > 0, weights, lambda: "sample_weight is 0 for every row")
     return source

@@ -60,7 +60,7 @@ class StreamSource:
     def first_rows(self) -> Examples:
         if (examples := self.feed.peek(HEAD_ROWS)) is None:
             raise self.feed.failure or StreamError(
-                "the stream has no rows left; a generator can be read only once"
+                "the stream has no rows left, or none with weight; a generator is read only once"
             )
         return examples
 
@@ -86,6 +86,10 @@ class StreamSource:
         if self.feed.failure:
             raise self.feed.failure
         return self.changed(everything) if everything and self.feed.ended else self
+
+    def is_steady(self) -> bool:
+        again = self.one_pass and Feed(self.one_pass(0)).peek(HEAD_ROWS)
+        return again is None or np.array_equal(again.x, self.first_rows.x, equal_nan=True)
 
     def opening(self) -> int:
         return zlib.crc32(np.ascontiguousarray(self.first_rows.x).tobytes())

@@ -52,6 +52,9 @@ class Table(struct.PyTreeNode):
     def repeatable(self) -> Self:
         return self
 
+    def is_steady(self) -> bool:
+        return True
+
     def opening(self) -> int:
         return 0
 

@@ -23,7 +23,7 @@ from jaxae.data.sources import Rows
 from jaxae.solvers.adam import Adam
 from jaxae.solvers.coordinates import WIDEST_WHITENED
 from jaxae.training import greedy
-from jaxae.training.history import Callback, History
+from jaxae.training.history import Callback, History, Report
 from jaxae.training.initialisation import init
 from jaxae.training.trainers import AnySolver, fit
 
@@ -106,7 +106,8 @@ def fit_detector(
             solver,
             validation=held_out,
             patience=patience,
-            callback=callback,
+            callback=callback
+            and functools.partial(_renamed, callback, f"level {objective.corruption}"),
             progress=False,
         )
         members.append((model, _whitening(model, sample), history))
@@ -115,6 +116,10 @@ def fit_detector(
         (scaling.centre, None) if origin is None else (jnp.asarray(origin), scaling.centre)
     )
     return Detector(centre, scaling.scale, ensemble, whitening, remainder), history  # type: ignore[arg-type]
+
+
+def _renamed(callback: Callback, stage: str, report: Report) -> object:
+    return callback(report._replace(stage=stage))
 
 
 @jit(ONCE)

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxae.core import activations, models
 from jaxae.core.models import Dense
-from jaxae.core.moments import moments
+from jaxae.core.moments import aimed_at, moments
 from jaxae.core.pytrees import T, completed, learnt
 from jaxae.solvers.protocol import Survey
 
@@ -25,6 +25,7 @@ WHITENED_OUTPUT_GAIN = 0.6  # the last layer's steps, beside the others'
 PACE = 0.25  # of Adam's steps, beside those of a lone bounded layer
 BIAS_GAIN = 6.0  # a bias's step, beside a weight's
 MOST_COHERENCE = 200.0  # MNIST's is about this; wider or more correlated inputs take smaller steps
+NEAR = 4.0  # units; a default run covers this distance with steps to spare
 CODE_SPREAD = 0.25  # the least assumed of sigmoid codes, which may have yet to fill their range
 # An 8-layer stack from a random start collapsed at the usual pace; it halves past 6 layers.
 SHALLOW_LAYERS, MOST_HALVINGS = 6, 3
@@ -76,22 +77,17 @@ class Coordinates(struct.PyTreeNode, Generic[T]):
             if offsets[i].w is not None:
                 layers[i] = layers[i].replace(w=frame.matrix(origins[i].w, offsets[i].w))
             if offsets[i].b is not None:
-                layers[i] = frame.layer(layers[i], _matrix_of(layers, i), offsets[i].b)
+                layers[i] = frame.layer(layers[i], models.matrix_of(layers, i), offsets[i].b)
         return models.with_layers(model, layers)
-
-
-def _matrix_of(layers: list[Dense], i: int) -> Array:
-    return layers[i - 1].w.T if layers[i].w is None else layers[i].w
 
 
 def centred(model: T, survey: Survey, whiten: bool) -> Coordinates[T]:
     """Coordinates for a model, with a frame for each layer whose inputs were seen."""
     stored = models.layers_in(model)
-    ran = [stored[i].replace(w=_matrix_of(stored, i)) for i in survey.inputs]
-    target, frames = survey.target, {}
-    reconstructs = bool(ran) and target.shape[1:] == ran[-1].w.shape[1:]
+    ran = [stored[i].replace(w=models.matrix_of(stored, i)) for i in survey.inputs]
+    target, frames = models.as_outputs(survey.target, ran[-1].w.shape[1]) if ran else None, {}
     # A lone layer of bounded units recovers from large steps; ReLUs die, and deep stacks saturate.
-    lone = reconstructs and len(ran) == 2 and activations.saturates(ran[0].unit)
+    lone = target is not None and len(ran) == 2 and activations.saturates(ran[0].unit)
     pace = 1 if lone else PACE / 2 ** min(max(len(ran) - SHALLOW_LAYERS, 0), MOST_HALVINGS)
     for depth, (layer, (i, x)) in enumerate(zip(ran, survey.inputs.items(), strict=True)):
         centre, spread = moments(x)
@@ -102,12 +98,7 @@ def centred(model: T, survey: Survey, whiten: bool) -> Coordinates[T]:
                 centre = jnp.where(code_mean > 0, code_mean, centre)
         if layer.b is None:  # nothing could absorb the centre
             centre = jnp.zeros_like(centre)
-        if activations.saturates(layer.unit) or (last and not reconstructs):
-            unit = jnp.ones((), x.dtype)
-        elif last:
-            unit = moments(target.astype(x.dtype))[1]
-        else:
-            unit = moments(Dense.preactivate(layer, x))[1].mean()
+        unit, bias_unit = _units(layer, x, target, last)
         inputs, z = 1 / spread, (x - x.mean(0)) / spread
         gain: float | Array
         if whiten:
@@ -117,9 +108,22 @@ def centred(model: T, survey: Survey, whiten: bool) -> Coordinates[T]:
         else:
             gain, bias = pace * jnp.minimum(1, MOST_COHERENCE / _coherence(z)), pace * BIAS_GAIN
         frames[i] = Frame(
-            centre, Dense.preactivate(layer, centre), inputs, gain * unit, bias * unit
+            centre, Dense.preactivate(layer, centre), inputs, gain * unit, bias * bias_unit
         )
     return Coordinates(model, frames, 1.0 if whiten else PACE)
+
+
+def _units(layer: Dense, x: Array, target: Array | None, last: bool) -> tuple[Array, Array]:
+    """How far a layer's preactivations may have to move: from row to row, and all together."""
+    if activations.saturates(layer.unit) or (last and target is None):
+        return jnp.ones((), x.dtype), jnp.ones((), x.dtype)
+    a = Dense.preactivate(layer, x)
+    if not last or target is None:
+        return (unit := moments(a)[1].mean()), unit
+    # A start that was not made for this target may be much wider than it, or far from it.
+    aim, reach = aimed_at(layer.unit, target.astype(x.dtype))
+    unit = jnp.maximum(reach, a.std(0) / NEAR)
+    return unit, jnp.maximum(unit, jnp.abs(a.mean(0) - aim) / NEAR)
 
 
 def _coherence(z: Array) -> Array:

@@ -49,7 +49,7 @@ def load(path: str | os.PathLike[str], classes: Iterable[Callable[..., object]] 
     `classes` lists your own classes and functions that the model holds; they are found by name.
     """
     arrays, description, version = files.read(Path(path).expanduser())
-    pieces = {piece.__name__: piece for piece in classes}
+    pieces = {piece.__name__: piece for piece in (getattr(c, "func", c) for c in classes)}
     try:
         if not isinstance(description, dict):
             raise ValueError("it has no outline")

@@ -44,6 +44,7 @@ def init(
     start: str = "data",
     gaps: bool = False,
     target: Rows | None = None,
+    sample_weight: Rows | None = None,
 ) -> Autoencoder | Stack:
     """An untrained `Autoencoder` with `hidden` units, or for several sizes a stack of them.
 
@@ -51,6 +52,7 @@ def init(
     `"top-k"` also needs `k`. `output` is the activation of the reconstruction: use `"linear"` for
     data outside [0, 1]. A stack's inner decoders mirror its encoders, unless `output` gives one
     activation a layer. With a `target`, the last decoder is made for that instead of `x`.
+    Pass any `sample_weight` here too, so that rows which do not count do not set the start.
 
     With `start="data"`, weights are scaled to `x`, sigmoid units begin near the mean activation
     `sparsity`, and the output near the mean of `x`. With `start="textbook"`, weights are uniform
@@ -60,7 +62,7 @@ def init(
     seed, sparsity = seeds.seed_of(settings.key(key)), settings.number("sparsity", sparsity)
     options = InitOptions(tied=tied, activation=activation, output=output, k=k, start=start)
     planned = designs(hidden, options, mirrors=lambda unit: not activations.threshold(unit))
-    table = sources.opened(x, target, gaps=gaps).head
+    table = sources.opened(x, target, sample_weight, gaps=gaps).head
     sample, means = (
         table.sample_with_gaps(SAMPLE_ROWS) if gaps else (table.sample(SAMPLE_ROWS), None)
     )
@@ -126,7 +128,14 @@ def _keeps_shapes(design: Design) -> Design:
     unit = design.units[0]
     if names.title(unit) == "custom":
         a = jax.ShapeDtypeStruct((2, design.hidden), jnp.float32)
-        if (found := jax.eval_shape(lambda a: unit(a), a).shape) != a.shape:
+        try:
+            found = jax.eval_shape(lambda a: unit(a), a).shape
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"the activation fails on a layer of {design.hidden} units ({error}); if it has "
+                "parameters for each unit, give one activation a layer"
+            ) from error
+        if found != a.shape:
             raise ValueError(f"an activation must keep its input's shape, {a.shape}; got {found}")
     return design
 

@@ -36,6 +36,7 @@ class Needs(NamedTuple):
     gaps: bool = False
     output: Output | None = None
     classes: int | None = None
+    slack: float = 1e-5  # by which targets may pass the output's range
 
     def opened(
         self, x: Rows, target: Rows | None = None, weight: Rows | None = None, name: str = "x"
@@ -59,7 +60,8 @@ class Needs(NamedTuple):
         ):
             wanted = "a pair, (x, y)" if self.classes else "x or (x, target)"
             raise ValueError(f"validation must be {wanted}, with any weights as a third entry")
-        return self.opened(*parts, name="validation x").repeatable()  # type: ignore[misc]
+        # Held-out rows that were scaled by the training rows' range may fall somewhat outside it.
+        return self._replace(slack=1.0).opened(*parts, name="validation x").repeatable()  # type: ignore[misc]
 
     def _with_targets(self, name: str, label: str, table: Table) -> Table:
         target = table.examples.target
@@ -72,7 +74,7 @@ class Needs(NamedTuple):
                     "features; pass a target"
                 )
             return table.replace(
-                value_range=networks.covers(self.output.unit, table.value_range, name)
+                value_range=networks.covers(self.output.unit, table.value_range, name, self.slack)
             )
         target = target[:, None] if target.ndim == 1 else target
         if target.shape[1:] != (self.output.width,):
@@ -82,14 +84,11 @@ class Needs(NamedTuple):
             )
         values.float32_holds(target, label)
         reach = networks.covers(
-            self.output.unit, values.value_range(target, label, self.gaps), label
+            self.output.unit, values.value_range(target, label, self.gaps), label, self.slack
         )
         table = table.replace(value_range=marked(table.value_range, reach))
-        return table.with_target(
-            arrays.floats(target)
-            if target.dtype.itemsize == 8 and target.dtype.kind != "f"
-            else target
-        )
+        overflows = target.dtype.kind != "f" and target.dtype.itemsize == 8  # JAX's int32
+        return table.with_target(arrays.floats(target) if overflows else target)
 
 
 def with_labels(classes: int, name: str, table: Table) -> Table:
@@ -116,6 +115,10 @@ def for_model(objective: Loss[T] | Objective, model: T) -> tuple[TrainingLoss, N
     output = Output(last.unit, last.w.shape[1])
     if loss.emphasis is not None and output.width != features:
         raise ValueError("emphasis weighs the inputs' entries, so it needs a target as wide as x")
+    if loss.contraction is not None and not all(layer.is_affine for layer in encoders):
+        raise ValueError(
+            "contraction needs x W + b, but a subclass of Dense computes something else"
+        )
     loss = for_units(loss, [(layer.unit, layer.w.shape[1]) for layer in encoders], last.unit)
     return loss, Needs(features, names.noise(loss.noise).leaves_gaps, output)
 

@@ -71,6 +71,11 @@ def train(task: Task, options: Options) -> tuple[object, History]:
 
 def _train(task: Task, options: Options, traced: bool) -> tuple[object, History]:
     plan, mesh = task.plan(), options.mesh
+    if plan.batch_size is None and not task.source.is_steady():
+        raise ValueError(
+            "a full-batch solver needs the same rows in the same order on each pass; turn off the "
+            "loader's shuffling and augmentation, or use Adam"
+        )
     start = starting.start(task, plan, task.source.rows)
     layout = Layout(chunks.widest(task.model), task.objective.ignores_padding, traced, mesh)
     training = task.source.reader(layout)

@@ -44,7 +44,7 @@ class Task(NamedTuple):
     def weights(self) -> int:
         """How many are multiplied by each row; a tied matrix counts twice."""
         layers = models.layers_in(self.model)
-        sizes = [(layers[i - 1] if d.w is None else d).w.size for i, d in enumerate(layers)]
+        sizes = [np.size((layers[i - 1] if d.w is None else d).w) for i, d in enumerate(layers)]
         return sum(sizes) or sum(map(jnp.size, jax.tree.leaves(self.model)))
 
     def plan(self, rows: int | None = None) -> Plan:
@@ -131,12 +131,12 @@ def _with_fill(model: T, fill: Data | None) -> T:
     """The fill belongs to the bottom layer, and to a model that was last trained with gaps."""
 
     def filled(part: object, fill: Data | None) -> object:
-        return part.replace(fill=fill) if isinstance(part, models.Autoencoder) else part
+        return part.with_fill(fill) if hasattr(part, "with_fill") else part
 
     bottom, *upper = parts = models.as_stack(model)
     if parts[0] is model:
         return filled(model, fill)  # type: ignore[return-value]
-    return (filled(bottom, fill), *(filled(part, None) for part in upper))  # type: ignore[return-value]
+    return type(model)([filled(bottom, fill), *(filled(part, None) for part in upper)])  # type: ignore[call-arg]
 
 
 @jit(ONCE)
@@ -157,7 +157,8 @@ def _start(
     )
     variables = solver.init(model, survey)
     variables = jax.tree.map(lambda leaf: firm(jnp.asarray(leaf)), variables)
-    state = State[object](variables, solver, context, jnp.int32(0), jnp.int32(0), sample.x.shape[1])
+    zero, form = jnp.int32(0), (sample.x.shape[1], sample.target is not None)
+    state = State[object](variables, solver, context, zero, zero, *form)
     return state, jnp.asarray(survey.scales.baseline, dtype), survey.metrics
 
 

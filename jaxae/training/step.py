@@ -59,6 +59,7 @@ class State(struct.PyTreeNode, Generic[T]):
     step: Array
     status: Array
     features: int = static(0)
+    needs_target: bool = static(False)
 
     @property
     def model(self) -> T:
@@ -98,6 +99,8 @@ def step(
     if not isinstance(x, Examples):
         several = isinstance(x, tuple | list) and hasattr(x[0], "shape") and len(x[0].shape) > 1  # type: ignore[union-attr]
         x = tables.as_examples(*(x if several else (x,)), features=state.features).for_device()  # type: ignore[misc]
+        if state.needs_target and x.target is None:
+            raise ValueError("init_state was given a target, so each step needs (x, target)")
     return _step(state, arrays.owned(x))
 
 

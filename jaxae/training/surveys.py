@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxae.core import models
 from jaxae.core.batch import Batch, TrainingLoss
-from jaxae.core.models import Dense
 from jaxae.core.seeds import derive
 from jaxae.solvers.protocol import Metrics, Survey
 
@@ -24,17 +23,8 @@ def measured(
 
 
 def survey(objective: TrainingLoss, model: object, batch: Batch, steps: Array) -> Survey:
-    seen: dict[int, Array] = {}
-
-    def tapped(i: int, layer: Dense) -> Dense:
-        def affine(x: Array, w: Array) -> Array:
-            seen.setdefault(i, x)
-            return Dense.preactivate(layer.replace(w=w), x)
-
-        return layer.computed_by(affine)
-
-    taps = [tapped(i, layer) for i, layer in enumerate(models.layers_in(model))]
-    scales, inputs = objective.scales(models.with_layers(model, taps), batch), {}
+    watched, seen = models.tapped(model)
+    scales, inputs = objective.scales(watched, batch), {}
     for i, x in seen.items():
         # A layer that ran under the loss's own vmap or scan left a tracer that is of no use here.
         with contextlib.suppress(jax.errors.UnexpectedTracerError):

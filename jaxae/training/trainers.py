@@ -14,8 +14,8 @@ All take these keywords:
 - `progress`: whether to show a bar; by default, in a terminal or a notebook.
 
 A run that diverges raises `ValueError`. Under `jit` or `vmap`, where it cannot, its weights are
-NaN and `history.status` says so. A run of a built-in loss that ends no better than a constant
-output warns, and has the status `LEARNT_NOTHING`.
+NaN and `history.status` says so. A run that ends no better than a constant output warns, and has
+the status `LEARNT_NOTHING`.
 """
 
 import os
@@ -73,7 +73,14 @@ def fit(
     seed, solver = seed_of(settings.key(key)), as_solver(solver)
     loss, needs = objectives.for_model(objective, model)
     source = needs.opened(x, target, sample_weight)
-    task = Task(seed, model, loss, solver, source, needs.validation(validation), gaps=needs.gaps)
+    held_out = needs.validation(validation)
+    if (
+        source.head.examples.target is not None
+        and held_out
+        and held_out.head.examples.target is None
+    ):
+        raise ValueError("x has a target, so validation must be a tuple, (x, target)")
+    task = Task(seed, model, loss, solver, source, held_out, gaps=needs.gaps)
     return train(task, Options("fit", patience, callback, mesh, checkpoint, progress))  # type: ignore[return-value]
 
 

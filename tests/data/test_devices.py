@@ -14,7 +14,7 @@ from reference import assert_close, may_learn_nothing
 import jaxae
 from jaxae import LBFGS, Adam, Objective
 from jaxae.data import averages, chunks
-from jaxae.training import blocks
+from jaxae.training import blocks, whole
 
 OBJECTIVE = Objective(0.2, sparsity_weight=3.0, weight_decay=1e-3)
 SOLVERS = pytest.mark.parametrize("solver", [Adam(steps=20), LBFGS(6)], ids=["adam", "lbfgs"])
@@ -64,12 +64,18 @@ def test_a_whole_pipeline_on_a_mesh(key, x, y):
 @several_devices
 @pytest.mark.parametrize(
     ("solver", "module", "name", "static"),
-    [(Adam(steps=20), blocks, "_run_block", ()), (LBFGS(1), averages, "_accumulate", (0,))],
+    [
+        (Adam(steps=20), blocks, "_run_block", ()),
+        (LBFGS(1), averages, "_accumulate", (0,)),
+        (LBFGS(1), whole, "_step_at_once", ()),
+    ],
 )
 @may_learn_nothing
 def test_a_step_exchanges_only_gradients_and_statistics(
     monkeypatch, key, layer, x, solver, module, name, static
 ):
+    if name == "_accumulate":
+        monkeypatch.setattr(chunks, "CHUNK_ENTRIES", 1)
     original, programs = getattr(module, name), []
 
     def recording(*args):

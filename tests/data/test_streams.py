@@ -4,6 +4,7 @@ import tracemalloc
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -232,3 +233,27 @@ def test_bad_streams(key, layer, x, stream, options, message):
 def test_a_stream_cannot_be_traced(key, layer, x):
     with pytest.raises(ValueError, match="stream cannot be read under jit"):
         jax.jit(lambda key: jaxae.fit(key, layer, draws(x), solver=SHORT))(key)
+
+
+def test_sequences_of_any_length_and_a_start_that_weighs_nothing(key, x):
+    def items():
+        for length in itertools.cycle([100, 64, 7]):
+            rows = np.resize(x, (4, length, 64))
+            yield rows, None, np.full((4, length), next(count) > 30)
+
+    count = itertools.count()
+    assert jaxae.pretrain(key, items(), 16, solver=SHORT)[1][0].status == Status.FINISHED
+
+
+def test_frames_with_other_columns_and_shuffled_passes_are_refused(key, layer, x):
+    frame = pd.DataFrame(x)
+    with pytest.raises(ValueError, match=r"x\[1\] has the columns \[63, 62"):
+        jaxae.fit(key, layer, [frame, frame.iloc[:, ::-1]])
+
+    class Shuffling:
+        def __iter__(self):
+            yield rng.permutation(x)
+
+    rng = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="same order"):
+        jaxae.fit(key, layer, Shuffling(), solver=LBFGS())

@@ -173,3 +173,26 @@ def test_a_target_gives_least_squares(key, x, solver):
 def test_bad_targets(key, layer, x, target, message):
     with pytest.raises(ValueError, match=message):
         jaxae.fit(key, layer, x, target=target(x))
+
+
+def test_a_target_is_never_dropped_unnoticed(key, layer, x):
+    with pytest.raises(ValueError, match="pass a target as target="):
+        jaxae.fit(key, layer, (x, 1 - x))
+    for validation in (x, [x, 1 - x]):
+        with pytest.raises(ValueError, match=r"validation must be a tuple"):
+            jaxae.fit(key, layer, x, target=1 - x, validation=validation)
+    with pytest.raises(ValueError, match="each step needs"):
+        jaxae.step(jaxae.init_state(key, layer, x, target=1 - x), x)
+
+
+def test_rows_that_weigh_nothing_do_not_set_the_start(key, x):
+    wild, weight = np.r_[x, np.full((20, 64), -9999)], np.arange(321) < 301
+    assert_close(jaxae.init(key, wild, 16, sample_weight=weight), jaxae.init(key, x, 16))
+
+
+def test_a_recipe_takes_validation_rows_in_the_datas_units(key, digits):
+    x, y = 16 * digits.x + np.random.default_rng(0).normal(3, 1, digits.x.shape), digits.y
+    data = jaxae.datasets.Dataset(x[:500], y[:500], x[500:900], y[500:900], None)
+    recipe = jaxae.recipes.Recipe((16,), Objective(), {}, {}, {})
+    metrics = jaxae.recipes.train(key, data, recipe, validation=(x[900:], y[900:])).metrics
+    assert metrics["test_accuracy"] > 0.85

@@ -189,6 +189,8 @@ def test_a_schedule_sets_each_steps_weight(key, layer, x, solver):
         ({"objective": Objective(noise=lambda key, row, level: row[1:])}, "keep a row's shape"),
         ({"objective": lambda model, batch: batch.x}, "one number, or one a row"),
         ({"objective": Objective(contraction=1), "activation": jax.nn.softmax}, "by itself"),
+        ({"objective": Objective(l1=lambda step: min(step, 1))}, "jnp.minimum"),
+        ({"activation": PReLU(np.ones(5))}, "one activation a layer"),
         ({"activation": lambda a: a[:, ::2]}, "keep its input's shape"),
     ],
 )
@@ -200,3 +202,40 @@ def test_mistakes_in_own_pieces_are_named(key, x, options, message):
 def test_a_model_that_is_no_pytree_is_named(key, x):
     with pytest.raises(ValueError, match="pytree of arrays"):
         jaxae.fit(key, {"part": object()}, x, row_errors)
+
+
+def squared(model, batch):
+    return (model(batch.x)[:, 0] - batch.target) ** 2
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1000), (100, 10)])
+def test_a_start_far_from_its_target_gets_there(key, inputs, outputs):
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(500, 8))
+    x, y = inputs * (z + 3), outputs * (z @ rng.normal(size=8) + rng.normal(size=500) + 10)
+    start = jaxae.Dense(rng.normal(size=(8, 1)).astype("f") / 3, np.zeros(1, "f"), "linear")
+    model, _ = jaxae.fit(key, start, x, squared, target=y)
+    best = np.linalg.lstsq(np.c_[x, np.ones(500)], y)[1][0] / 500
+    assert float(jaxae.loss(key, model, x, squared, target=y)) == approx(best, 0.01)
+    with pytest.warns(UserWarning, match="learnt nothing"):
+        jaxae.fit(key, start, x, squared, Adam(steps=1, learning_rate=1e-6), target=y)
+
+
+def test_counts_under_a_log_link(key):
+    rng = np.random.default_rng(0)
+    rates = np.exp(rng.normal(size=(500, 2)) @ rng.normal(0, 0.5, (2, 12)) + 2)
+    output = core.Elementwise(jnp.exp, (0, jnp.inf), inverse=lambda z: jnp.log(z + 0.1))
+    objective = Objective(error=lambda z, target: z - target * jnp.log(z))
+    counts = rng.poisson(rates)
+    stack, _ = jaxae.pretrain(key, counts, 8, objective, output=output)
+    assert np.median(np.abs(np.log(jaxae.reconstruct(stack, counts) / rates))) < 0.25
+
+
+def test_contraction_is_refused_where_its_formula_does_not_hold(key, layer, x):
+    class Normalised(jaxae.Dense):
+        def preactivate(self, x):
+            return x @ (self.w / jnp.linalg.norm(self.w, axis=0)) + self.b
+
+    model = layer.replace(encoder=Normalised(layer.encoder.w, layer.encoder.b))
+    with pytest.raises(ValueError, match="contraction needs x W"):
+        jaxae.loss(key, model, x, Objective(contraction=1))

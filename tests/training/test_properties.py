@@ -17,13 +17,16 @@ def problems(draw, counts):
     data = np.random.default_rng(draw(st.integers(0, 99))).normal(size=shape) * 10
     x = np.abs(data).astype(draw(st.sampled_from(["f2", "f4", "f8", "u1", "i4"])))
     activation = draw(st.sampled_from(["sigmoid", "tanh", "relu", "silu", "linear", "top-k"]))
+    tied = draw(st.booleans())
+    if tied and activation in ("sigmoid", "tanh"):  # these need a scale near 1
+        x = (x > 7).astype(x.dtype)
     model = jaxae.init(
         jax.random.key(0),
         x,
         draw(st.lists(st.integers(2, 6), min_size=1, max_size=3)),
         activation=activation,
         k=1 if activation == "top-k" else None,
-        tied=draw(st.booleans()),
+        tied=tied,
         output="linear",
     )
     weight = st.sampled_from([0.0, 0.01, 0.5])

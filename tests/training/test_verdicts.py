@@ -38,7 +38,7 @@ def test_sweeps_and_layers_name_the_cases_that_learnt_nothing(key, layer, x):
 
     with pytest.warns(UserWarning, match=r"cases \[1\] learnt nothing"):
         assert not jaxae.sweep(run, {"decay": [0, 1]}, x).diverged.any()
-    with pytest.warns(UserWarning, match=r"xs\[1\] learnt nothing"):
+    with pytest.warns(UserWarning, match=r"xs\[1\]\) learnt nothing"):
         jaxae.fit_layers(key, np.stack([x, x / 1000]), 8, Objective(weight_decay=1e-3))
 
 

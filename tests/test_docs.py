@@ -35,4 +35,4 @@ def test_the_reference_is_whole_and_current():
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     reference = runpy.run_path(str(ROOT / "docs/api.py"))["reference"]()
     assert reference == PAGES[ROOT / "docs/api.md"], "run python docs/api.py"
-    assert set(jaxae.__all__) - set(re.findall(r"### (\w+)", reference)) == {"Stack", "core"}
+    assert set(jaxae.__all__) - set(re.findall(r"### (\w+)", reference)) == {"Stack"}

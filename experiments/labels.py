@@ -1,7 +1,8 @@
 """Does pretraining help? 100, 1,000 and all labels, from pretrained and from random weights.
 
 Rows without labels still feed the consistency term. The random start has its own rate and radius
-from the same validation grid, and extra steps that outlast the pretraining it goes without.
+and extra steps that outlast the pretraining it goes without. The settings of both starts were
+chosen with 10,000 further labels.
 
 `--only` picks numbers of labels (100, 1000, all) and variants (pretrained, no-term, random). Adding
 `validation` to it trains without the last 10,000 training rows, and scores on those instead of the

@@ -75,9 +75,8 @@ def ufldl(data: Dataset) -> Recipe:
 def denoising(data: Dataset) -> Recipe:
     """Tied ReLU layers under masking noise, then a long fine-tuning with a consistency term."""
     shift, scale = _scaling(data)
-    radius = AtMost(
-        largest_radius((np.asarray(tables.checked(data.x).sample(1024).x) - shift) / scale)
-    )
+    sample = np.asarray(tables.checked(data.x).sample(1024).x)
+    radius = AtMost(largest_radius((sample - shift) / scale))
     steps = min(max(len(data.x) // 3, 500), 20_000)
     return Recipe(
         (1000, 500),
@@ -127,8 +126,8 @@ def train(key: Array, data: Dataset, recipe: str | Recipe = "sparse", **options:
     """Pretrains, fits a head and fine-tunes. `options`, such as `mesh`, go to each trainer.
 
     `validation` is `(x, y)` in the data's units. The metrics' `seconds` is the time spent in the
-    trainers, compilation included. If the recipe has a radius,
-    their `radius` is the one that was used, in the units of `stack`, or None.
+    trainers, compilation included. If the recipe has a radius, their `radius` is the one that was
+    used, in the units of `stack`, or None.
     """
     if not isinstance(recipe, Recipe):
         names.choice("recipe", recipe, RECIPES)

@@ -115,4 +115,4 @@ class TrainingLoss(Protocol[Model_contra]):
         """Whether the model does better than the best output that ignores its input."""
 
 
-LEAST_GAIN = 0.002  # of what there is to learn; erased weights gain under a tenth of this
+LEAST_GAIN = 0.002  # of what there is to learn: a margin for rounding and a solver's noise

@@ -73,7 +73,8 @@ class Objective(struct.PyTreeNode):
             if self._needs_activity(encoder.unit):
                 rho_hat = batch.pooled_mean(h, None if pooled is None else pooled[depth])
             activity.append(rho_hat)
-            parts += self._penalties(batch, encoder, x, a, h, rho_hat)
+            for name, weight, value in self._penalties(batch, encoder, x, a, h, rho_hat):
+                parts.append((name, batch.now(weight) * value))
         *upper, output = models.decoders(model)
         a, z = output.before_and_after(models.forward(upper, h))
         parts.append(("reconstruction", self._error(batch, entry_weight, a, z)))
@@ -109,40 +110,24 @@ class Objective(struct.PyTreeNode):
 
     def _penalties(
         self, batch: Batch, encoder: Dense, x: Array, a: Array, h: Array, rho_hat: Array | None
-    ) -> Iterator[tuple[str, Array]]:
-        """The terms on one encoder, with inputs x, preactivations a and codes h."""
+    ) -> Iterator[tuple[str, Setting, Array]]:
+        """The name, weight and value of each term on an encoder with inputs x and codes h."""
         if rho_hat is not None and self._is_sparse(encoder.unit):
-            yield (
-                "sparsity",
-                batch.now(self.sparsity_weight)
-                * penalties.kl(batch, batch.now(self.sparsity), rho_hat, h),
-            )
+            rho = batch.now(self.sparsity)
+            yield "sparsity", self.sparsity_weight, penalties.kl(batch, rho, rho_hat, h)
         if rho_hat is not None and (threshold := activations.threshold(encoder.unit)):
-            yield (
-                "revival",
-                batch.now(self.revival) * penalties.revival(batch, threshold(a), a, rho_hat),
-            )
+            yield "revival", self.revival, penalties.revival(batch, threshold(a), a, rho_hat)
         if self.l1 is not None:
-            yield "l1", batch.now(self.l1) * penalties.l1(batch, h)
+            yield "l1", self.l1, penalties.l1(batch, h)
         if self.contraction is not None:
-            yield (
-                "contraction",
-                batch.now(self.contraction) * penalties.contraction(batch, encoder, a),
-            )
+            yield "contraction", self.contraction, penalties.contraction(batch, encoder, a)
         if self.penalty is not None:
-            yield (
-                "penalty",
-                batch.now(self.penalty_weight) * penalties.own(batch, self.penalty, encoder, x, h),
-            )
+            yield "penalty", self.penalty_weight, penalties.own(batch, self.penalty, encoder, x, h)
 
     def for_output(self, activation: str | Activation) -> Self:
         """This objective for an upper layer: squared error, if ours needs another decoder."""
-        needed = names.error(self.error).output
-        return (
-            self
-            if needed in (None, names.activation(activation))
-            else self.replace(error="squared")
-        )
+        suits = names.error(self.error).output in (None, names.activation(activation))
+        return self if suits else self.replace(error="squared")
 
     def for_validation(self) -> Self:
         return self
@@ -173,9 +158,8 @@ class Objective(struct.PyTreeNode):
         constant = jnp.fmin(error_of(jnp.nanmean(target, 0)), error_of(z.mean(0)))
         to_learn = jnp.fmax(constant - error_of(target), 0)
         gain = constant - self._error(batch, entry_weight, a, z)
-        return (gain > LEAST_GAIN * to_learn) | ~(
-            jnp.nanmax(target, 0) > jnp.nanmin(target, 0)
-        ).any()
+        varies = (jnp.nanmax(target, 0) > jnp.nanmin(target, 0)).any()
+        return (gain > LEAST_GAIN * to_learn) | ~varies
 
 
 def _sum(values: list[Array], like: Array) -> Array:

@@ -11,7 +11,8 @@ from jaxae.core.starts import Design
 from jaxae.data.arrays import Data
 from jaxae.data.compilation import is_tracer, required
 
-# Tied bounded units explain 0.96 of the digits' variance inside these limits, then fall off fast.
+# Tied sigmoid units explain 0.86 of the digits' variance at a spread of 1.1, and 0.61 at 4.3;
+# 0.97 at a range of 0.3, and 0.73 at 0.03.
 TIED_MOST_SPREAD, TIED_LEAST_RANGE = 2.0, 0.2
 
 

@@ -11,7 +11,7 @@ from jaxae.core.seeds import derive
 from jaxae.data.arrays import Data
 from jaxae.data.compilation import is_tracer
 
-ROUNDS = 12  # enough that no test finds the epochs correlated
+ROUNDS = 12  # each moves half of the rows, so 1 in 4,096 stays where it was
 GOLDEN_RATIO = 0.6180339887498949  # its multiples cover [0, 1) evenly, and alias with no period
 
 

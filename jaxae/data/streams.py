@@ -184,4 +184,4 @@ class StreamReader:
             index = np.arange(self.layout.slots(count, size)).clip(max=count - 1)
             yield read(examples, index, self.layout.mesh).laid_out(self.layout, count, first)
         if feed.failure:
-            raise feed.failure
+            raise StreamError(str(feed.failure)) from feed.failure

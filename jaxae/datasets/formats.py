@@ -74,6 +74,11 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
         ) from None
 
 
+def _read_member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(name) as file:
+        return _read_npy(file)
+
+
 def read_npz(path: Path) -> list[np.ndarray]:
     """Training rows and labels, then test rows and labels if there are any."""
     layouts = [["x_train", "y_train", "x_test", "y_test"], ["x", "y", "x_test", "y_test"]]
@@ -83,7 +88,7 @@ def read_npz(path: Path) -> list[np.ndarray]:
         for layout in layouts:
             names = layout if set(layout[2:]) & set(members) else layout[:2]
             if set(names) <= set(members):
-                return [_read_npy(archive.open(members[name])) for name in names]
+                return [_read_member(archive, members[name]) for name in names]
     hint = "; if each array has its own file, give their folder" if len(members) == 1 else ""
     raise ValueError(
         f"{path} holds {list(members)}; "
@@ -96,5 +101,5 @@ def read_sole_array(path: Path) -> np.ndarray:
     with _archive(path) as archive:
         names = archive.namelist()
         if len(names) == 1:
-            return _read_npy(archive.open(names[0]))
+            return _read_member(archive, names[0])
     raise ValueError(f"{path} holds {len(names)} arrays; each .npz file in a folder must hold one")

@@ -16,7 +16,7 @@ from jaxae.solvers import coordinates
 from jaxae.solvers.coordinates import Coordinates
 from jaxae.solvers.protocol import Function, Metrics, Plan, Status, Survey
 
-# These were searched for on validation rows of MNIST, Fashion-MNIST, the digits and a table.
+# These were tuned together with the coordinates' constants.
 LEARNING_RATE = 0.018
 MOMENTUM, SECOND_MOMENTUM = 0.8, 0.985
 WARM_UP, LEAST_WARM_UP = 0.02, 4  # a share of the steps, and so many more

@@ -19,13 +19,13 @@ from jaxae.core.pytrees import T, completed, learnt
 from jaxae.solvers.protocol import Survey
 
 WIDEST_WHITENED = 2048  # beyond this a covariance costs more than it saves
-# These were searched for on validation rows of MNIST, Fashion-MNIST, the digits and a table.
+# These were tuned on MNIST, Fashion-MNIST, the digits and a table.
 RIDGE = 0.6  # added to the covariance of the scaled inputs before whitening
 WHITENED_OUTPUT_GAIN = 0.6  # the last layer's steps, beside the others'
 PACE = 0.25  # of Adam's steps, beside those of a lone bounded layer
 BIAS_GAIN = 6.0  # a bias's step, beside a weight's
-MOST_COHERENCE = 200.0  # MNIST's is about this; wider or more correlated inputs take smaller steps
-NEAR = 4.0  # units; a default run covers this distance with steps to spare
+MOST_COHERENCE = 200.0  # past this, wide or correlated inputs take smaller steps
+NEAR = 4.0  # units; about what a run of 2,000 steps can cover, at 0.002 a step
 CODE_SPREAD = 0.25  # the least assumed of sigmoid codes, which may have yet to fill their range
 # An 8-layer stack from a random start collapsed at the usual pace; it halves past 6 layers.
 SHALLOW_LAYERS, MOST_HALVINGS = 6, 3

@@ -26,7 +26,8 @@ WHITENING_ROWS = 4096  # twice the widest layer that is whitened
 ARMIJO = 1e-4  # the share of the predicted fall that a step must reach
 SHRINKAGE = 0.1, 0.5  # the limits on how a rejected step is shortened
 LEAST_CURVATURE = 0.1  # of that predicted, below which Powell's damping sets in
-# Measured against the rounding of a float32 loss that is near its baseline of 1.
+# A fall within a few roundings of the loss, or of this least size of it, is no progress; and a
+# trial within LEVEL times that has converged, not failed.
 ROUNDINGS, SMALLEST_LOSS, LEVEL = 4, 1e-3, 100
 
 

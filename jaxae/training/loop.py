@@ -9,17 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxae.data import sharding
 from jaxae.data.arrays import Data
 from jaxae.data.compilation import is_tracer
 from jaxae.data.examples import Block
 from jaxae.data.protocols import Reader, Source
+from jaxae.data.streams import StreamError
 from jaxae.data.tables import TableReader
 from jaxae.solvers.protocol import Status
 from jaxae.training.blocks import Progress, Record, Runner
 from jaxae.training.checkpoints import Checkpoint
 from jaxae.training.history import Callback, Report
+from jaxae.training.step import State
 
 
 class Outcome(NamedTuple):
@@ -93,11 +96,8 @@ def driven(
     batching, mesh, checkpoint = runner.batching, runner.training.layout.mesh, watchers.checkpoint
     saved = _resumed(runner, progress, source, watchers)
     progress, done = sharding.replicated(saved.progress, mesh), len(saved.metrics)
-    metrics, validation, status = (
-        [saved.metrics],
-        [saved.validation],
-        int(saved.progress.state.status),
-    )
+    metrics, validation = [saved.metrics], [saved.validation]
+    status = int(saved.progress.state.status)
 
     def so_far() -> Saved:
         return Saved(progress, np.concatenate(metrics), np.concatenate(validation), *saved[-2:])
@@ -109,9 +109,15 @@ def driven(
     with tqdm(desc=watchers.stage, total=batching.steps, initial=done, disable=hidden) as bar:
         while running and not isinstance(block, Exception):
             steps = 1 if block is None else int(block.steps)
+            try:
+                with sharding.using(mesh):
+                    progress, record = runner.advance(progress, block, done + steps)
+            except StreamError as error:
+                if progress.state.step.is_deleted():  # it was the validation rows, after the step
+                    raise
+                block = error
+                break
             done += steps
-            with sharding.using(mesh):
-                progress, record = runner.advance(progress, block, done)
             # The device works on this block while we read the next one's rows.
             block = next(blocks) if done < batching.steps else None
             rows, held_out, status = jax.device_get((*record, progress.state.status))
@@ -122,13 +128,10 @@ def driven(
             bar.update(steps)
             if checkpoint is not None and checkpoint.is_due():
                 checkpoint.save(so_far())
-            if watchers.callback is not None:
-                means |= {} if np.isnan(held_out) else {"validation": float(held_out)}
-                with sharding.using(mesh):
-                    model = progress.state.model
-                report = Report(done, sharding.released(model, mesh), means, watchers.stage)
-                if _is_true(watchers.callback(report)) and not status and done < batching.steps:
-                    status = Status.STOPPED_BY_CALLBACK
+            means |= {} if np.isnan(held_out) else {"validation": float(held_out)}
+            stop = _asks_to_stop(watchers, progress.state, done, means, mesh)
+            if stop and not status and done < batching.steps:
+                status = Status.STOPPED_BY_CALLBACK
             running = not status and done < batching.steps
     final = so_far()
     if checkpoint is not None and done > len(saved.metrics):
@@ -170,8 +173,15 @@ def _resumed(runner: Runner, progress: Progress, source: Source, watchers: Watch
     return saved._replace(opening=opening, origin=np.asarray(done))
 
 
-def _is_true(answer: object) -> bool:
-    """Only a boolean: a logger may well return a count of the bytes that it wrote."""
+def _asks_to_stop(
+    watchers: Watchers, state: State[object], step: int, means: dict[str, float], mesh: Mesh | None
+) -> bool:
+    if watchers.callback is None:
+        return False
+    with sharding.using(mesh):
+        model = state.model
+    answer = watchers.callback(Report(step, sharding.released(model, mesh), means, watchers.stage))
+    # Only a boolean counts: a logger may well return the number of bytes that it wrote.
     return answer is True or (getattr(answer, "dtype", None) == np.bool_ and bool(answer))
 
 

@@ -94,7 +94,8 @@ def _train(task: Task, options: Options, traced: bool) -> tuple[object, History]
             progress = runner.first(sharding.replicated(start.state, mesh))
         if mesh is None:
             _finished.expect(progress, np.int32(0), start.judged, plan.steps - 1)
-        outcome = loop.driven(runner, progress, task.seed, readers, task.source, watchers)
+        read = task.unlabelled if task.unlabelled and task.unlabelled.single_use else task.source
+        outcome = loop.driven(runner, progress, task.seed, readers, read, watchers)
         outcome = outcome._replace(progress=sharding.released(outcome.progress, mesh))
     model, history = _result(task, plan, start, outcome)
     if outcome.failure is not None:

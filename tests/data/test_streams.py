@@ -177,6 +177,18 @@ def test_the_same_stream_resumes_bit_for_bit(monkeypatch, tmp_path, key, x, shar
     assert steps[0] == 64
 
 
+def test_lbfgs_keeps_its_progress_when_a_later_pass_fails(key, layer, x):
+    class Failing:
+        def __iter__(self):
+            yield x if next(passes) < 12 else x[:, 1:]
+
+    passes = itertools.count()
+    with pytest.raises(jaxae.StreamError, match="63 features") as caught:
+        jaxae.fit(key, layer, Failing(), SPARSE, LBFGS())
+    assert caught.value.history.steps == 5  # two passes to open it, then two a step
+    assert jaxae.loss(key, caught.value.model, x, SPARSE) < jaxae.loss(key, layer, x, SPARSE)
+
+
 def test_a_stack_keeps_its_finished_layers_when_the_stream_ends(key, x):
     with pytest.raises(jaxae.StreamError) as caught:
         jaxae.pretrain(key, draws(x, 150), (16, 16), solver=SHORT)

@@ -19,8 +19,10 @@ from jaxae.core.pytrees import T
 P = ParamSpec("P")
 Options: TypeAlias = Mapping[str, int]
 
+# For small programs: this compiles about twice as soon.
+LIGHT: Options = {"xla_cpu_use_fusion_emitters": False}
 # For programs that run once: these compile several times sooner, and run a little slower.
-ONCE: Options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+ONCE: Options = {"xla_backend_optimization_level": 0, **LIGHT}
 # For inner loops: use AVX-512 where there is any.
 HOT: Options = {"xla_cpu_prefer_vector_width": 512}
 # Trying out generated kernels for each product takes several times longer than compiling.

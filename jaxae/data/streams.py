@@ -108,9 +108,13 @@ class _Buffer:
 
     def __init__(self, like: Examples, capacity: int, rng: np.random.Generator | None):
         self.store = like.map(lambda a: np.empty((capacity, *a.shape[1:]), a.dtype))
-        self.size, self.rng = 0, rng
+        self.free, self.waiting, self.rng = np.arange(capacity), np.arange(0), rng
 
-    def _set(self, place: slice | np.ndarray, rows: Examples) -> None:
+    @property
+    def size(self) -> int:
+        return len(self.waiting)
+
+    def _set(self, place: np.ndarray, rows: Examples) -> None:
         for name in ("x", "target", "weight"):
             if (column := getattr(self.store, name)) is not None:
                 new = getattr(rows, name)
@@ -119,16 +123,17 @@ class _Buffer:
                 column[place] = new
 
     def fill(self, feed: Feed, size: int) -> None:
+        filled = 0
         for piece in feed.take(size - self.size):
-            self._set(slice(self.size, self.size + len(piece.x)), piece)
-            self.size += len(piece.x)
+            self._set(self.free[filled : filled + len(piece.x)], piece)
+            filled += len(piece.x)
+        self.waiting, self.free = np.append(self.waiting, self.free[:filled]), self.free[filled:]
 
     def draw(self, rows: int) -> Examples:
-        chosen = np.arange(rows) if self.rng is None else self.rng.choice(self.size, rows, False)
-        drawn, self.size = self.store.take(chosen), self.size - rows
-        movers = np.setdiff1d(np.arange(self.size, self.size + rows), chosen)
-        self._set(chosen[chosen < self.size], self.store.take(movers))
-        return drawn
+        picks = np.arange(rows) if self.rng is None else self.rng.choice(self.size, rows, False)
+        chosen, self.waiting = self.waiting[picks], np.delete(self.waiting, picks)
+        self.free = np.append(chosen, self.free)
+        return self.store.take(chosen)
 
 
 class StreamReader:

@@ -2,6 +2,9 @@
 
 import contextlib
 import contextvars
+import inspect
+import itertools
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
@@ -96,4 +99,13 @@ def announce(status: Array | np.ndarray, name: str) -> None:
             message = f"training {name}{cases.tolist() if np.ndim(status) else ''} {REASONS[bad]}"
             if bad == Status.DIVERGED:
                 raise ValueError(message)
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=_frames_to_the_caller())
+
+
+def _frames_to_the_caller() -> int:
+    """Python shows a warning once for each line, so the line must be the user's, not ours."""
+    modules = (
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    return len(list(itertools.takewhile(lambda name: name.startswith("jaxae."), modules)))

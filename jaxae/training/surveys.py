@@ -11,7 +11,8 @@ from jaxae.core.batch import Batch, TrainingLoss
 from jaxae.core.seeds import derive
 from jaxae.solvers.protocol import Metrics, Survey
 
-PROBED_STEPS = 4  # spread over the run, to tell whether the loss changes with the step
+# To tell whether the loss changes from step to step: so many steps over the run, on so many rows.
+PROBED_STEPS, PROBED_ROWS = 4, 256
 
 
 def measured(
@@ -31,8 +32,10 @@ def survey(objective: TrainingLoss, model: object, batch: Batch, steps: Array) -
             inputs[i] = jax.lax.stop_gradient(x).reshape(-1, x.shape[-1])
 
     def varies() -> Array:
+        few = jax.tree.map(lambda a: a[:PROBED_ROWS] if jnp.ndim(a) else a, batch)
+
         def value_at(step: Array, draw: Array) -> Array:
-            return objective(model, batch.replace(seeds=derive(batch.seeds, draw), step=step))[0]
+            return objective(model, few.replace(seeds=derive(few.seeds, draw), step=step))[0]
 
         draws = jnp.arange(PROBED_STEPS)
         values = jax.lax.map(lambda i: value_at(i * (steps - 1) // (PROBED_STEPS - 1), i), draws)

@@ -24,9 +24,10 @@ def test_tied_weights_train_or_ask_for_scaling(key, x, scale):
 
 @pytest.mark.parametrize("solver", [Adam(), LBFGS(60)], ids=["adam", "lbfgs"])
 def test_a_run_no_better_than_the_mean_says_so(key, layer, x, y, solver):
-    with pytest.warns(UserWarning, match="learnt nothing.*weight_decay"):
+    with pytest.warns(UserWarning, match="learnt nothing.*weight_decay") as caught:
         model, history = jaxae.fit(key, layer, x, Objective(weight_decay=1), solver)
     assert history.status == Status.LEARNT_NOTHING
+    assert caught[0].filename == __file__
     assert unexplained(model, x) > 0.99
     with pytest.warns(UserWarning, match=r"\(head\) learnt nothing"):
         assert jaxae.fit_head(key, model, x, y, solver)[1].status == Status.LEARNT_NOTHING

@@ -52,7 +52,7 @@ class Frame(struct.PyTreeNode):
         return real.computed_by(lambda x, w: (x - self.centre) @ w + at_centre)
 
 
-class Coordinates(struct.PyTreeNode, Generic[T]):
+class Coordinates(Generic[T], struct.PyTreeNode):  # in this order for flax 0.11
     """Maps a solver's `params`, which have the model's structure, to the model.
 
     Arrays outside the `frames` move in units of `pace`. With no frames at all, `params` are the

@@ -46,7 +46,7 @@ class Context(struct.PyTreeNode):
         return jax.default_matmul_precision(self.precision)
 
 
-class State(struct.PyTreeNode, Generic[T]):
+class State(Generic[T], struct.PyTreeNode):  # in this order for flax 0.11
     """Everything that `step` needs, from `init_state`. It is a pytree.
 
     `model` is the model so far, and `step` counts the steps taken. `status` is a `Status`; once it

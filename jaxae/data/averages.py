@@ -33,9 +33,8 @@ def _accumulate(
     added = chunk.weights(weight.dtype)[1]
     share = added / jnp.where(added == 0, 1, weight + added)
     value = _of_chunk(fn, args, chunk)
-    return jax.tree.map(
-        lambda m, v: m + (share * (v - m)).astype(m.dtype), mean, value
-    ), weight + added
+    mean = jax.tree.map(lambda m, v: m + (share * (v - m)).astype(m.dtype), mean, value)
+    return mean, weight + added
 
 
 def mean(fn: Callable[[T, Examples], Mean], args: T, reader: Reader) -> Mean:

@@ -75,10 +75,8 @@ class Pieces:
         x = columns[0]
         assert x is not None
         form = [None if c is None else c.shape[x.ndim - 1 :] for c in columns]
-        if self.form is None and x.size:
-            like = np.broadcast_to(
-                np.float32(0), x.shape
-            )  # only the first is asked if it is images
+        if self.form is None and x.size:  # only the first is asked if it is images
+            like = np.broadcast_to(np.float32(0), x.shape)
             self.features = arrays.matrix(like, self.features, self.name).shape[1]
         self.form = self.form or form
         if form != self.form:

@@ -29,9 +29,7 @@ class Context(struct.PyTreeNode):
     mean_weight: Array
     hold: int | None = static(1)  # steps on one draw of the noise; None keeps the first for ever
     precision: str | None = static(None)
-    code: str | None = static(
-        None
-    )  # a checksum of the user's functions, which JAX would not notice
+    code: str | None = static(None)  # a checksum of what the user's functions compute
 
     def batch(self, examples: Examples, model: object, step: int | Array) -> Batch:
         seed = self.seed

@@ -9,6 +9,8 @@ from jaxae.core.objective import Objective
 from jaxae.data.streams import Stream, StreamError
 from jaxae.inference import codes, corrupt, decode, encode, logits, predict, reconstruct
 from jaxae.methods.anomalies import Detector, anomaly_score, anomaly_threshold, fit_detector
+from jaxae.methods.dictionaries.analysis import dictionary_metrics, encode_sparse, top_examples
+from jaxae.methods.dictionaries.fitting import fit_dictionary
 from jaxae.methods.radius import choose_radius
 from jaxae.methods.restoration import restore
 from jaxae.methods.signals import reconstruct_signal, windows
@@ -17,6 +19,7 @@ from jaxae.solvers.lbfgs import LBFGS
 from jaxae.solvers.optax import Optax
 from jaxae.solvers.protocol import Status
 from jaxae.storage import load, save
+from jaxae.storage.dictionaries import load_dictionary, save_dictionary
 from jaxae.training.classifiers import finetune, fit_head
 from jaxae.training.evaluation import loss, loss_terms
 from jaxae.training.history import History, Report
@@ -52,16 +55,20 @@ __all__ = [
     "core",
     "corrupt",
     "decode",
+    "dictionary_metrics",
     "encode",
+    "encode_sparse",
     "finetune",
     "fit",
     "fit_detector",
+    "fit_dictionary",
     "fit_head",
     "fit_layers",
     "init",
     "init_state",
     "layer_statistics",
     "load",
+    "load_dictionary",
     "logits",
     "loss",
     "loss_terms",
@@ -72,8 +79,10 @@ __all__ = [
     "reconstruct_signal",
     "restore",
     "save",
+    "save_dictionary",
     "step",
     "sweep",
+    "top_examples",
     "windows",
 ]
 

@@ -97,6 +97,21 @@ def reconstructions(
     return comparison(rows, image_shape, count)
 
 
+def frequencies(metrics: Mapping[str, ArrayLike] | ArrayLike) -> Figure:
+    """A histogram of how often each latent is on, from `dictionary_metrics` or its `frequencies`."""
+    shares = np.asarray(metrics["frequencies"] if isinstance(metrics, Mapping) else metrics, float)
+    if shares.ndim != 1 or not ((shares >= 0) & (shares < 1.001)).all():
+        raise ValueError("frequencies takes what dictionary_metrics returned, for one dictionary")
+    alive = shares[shares > 0].clip(max=1)
+    figure = _Figure(figsize=(5, 3), layout="constrained")
+    axes = figure.subplots()
+    axes.hist(alive, np.geomspace(0.9 * alive.min(initial=0.1), 1, 31).tolist())
+    title = f"{len(shares) - len(alive):,} of {len(shares):,} latents are never on"
+    axes.set(xscale="log", xlabel="share of the rows in which it is on", ylabel="latents")
+    axes.set_title(title)
+    return figure
+
+
 def learning_curves(histories: History | Sequence[History] | Mapping[str, History]) -> Figure:
     """Training loss, and any validation loss, against steps: one panel for each history."""
     histories = [histories] if isinstance(histories, History) else histories

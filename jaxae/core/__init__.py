@@ -1,6 +1,6 @@
 """The maths on arrays: any leading axes, the dtype given, no checks of values and no chunks."""
 
-from jaxae.core.activations import Activation, Elementwise, TopK
+from jaxae.core.activations import Activation, Elementwise, JumpReLU, TopK
 from jaxae.core.batch import Aux, Batch, Loss
 from jaxae.core.errors import Error
 from jaxae.core.functions import corrupt, loss
@@ -15,6 +15,7 @@ __all__ = [
     "Batch",
     "Elementwise",
     "Error",
+    "JumpReLU",
     "Loss",
     "Noise",
     "Supervision",

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxae.core import selection
 from jaxae.core.pytrees import static
+from jaxae.core.sparse import Sparse
 
 UNBOUNDED = (-math.inf, math.inf)
 
@@ -17,8 +19,8 @@ UNBOUNDED = (-math.inf, math.inf)
 class Activation(Protocol):
     """Maps preactivations [..., units] to outputs of the same shape.
 
-    It may also have a `value_range` and an `inverse`, as `Elementwise` does, and if it chooses
-    among a row's units, a `threshold`, as `TopK` does.
+    It may also have a `value_range` and an `inverse`, as `Elementwise` does, and if it is ReLU on
+    a few of a row's units and zero on the rest, a `select`, as `TopK` does.
     """
 
     def __call__(self, a: Array, /) -> Array: ...
@@ -45,16 +47,26 @@ class Elementwise(struct.PyTreeNode):
 
 
 class TopK(struct.PyTreeNode):
-    """ReLU of the `k` largest entries of each row, and zero elsewhere."""
+    """ReLU of the `k` largest entries of each row, and zero elsewhere. A tie goes to the first."""
 
     k: int = static(1)
 
-    def threshold(self, a: Array) -> Array:
-        """The k-th largest entry of each row."""
-        return jax.lax.top_k(jax.lax.stop_gradient(a), self.k)[0].min(-1, keepdims=True)
+    def select(self, a: Array) -> Array:
+        """The units that each row keeps in training, [rows, k], from the largest down."""
+        return selection.largest(a, self.k)
 
     def __call__(self, a: Array) -> Array:
-        return jax.nn.relu(jnp.where(a >= self.threshold(a), a, 0))
+        indices = selection.exactly_largest(a, self.k)
+        return Sparse(selection.at(a, indices), indices).rectified().dense(a.shape[-1])
+
+
+class JumpReLU(struct.PyTreeNode):
+    """ReLU of the entries above their unit's `threshold`, and zero elsewhere."""
+
+    threshold: Array
+
+    def __call__(self, a: Array) -> Array:
+        return jnp.where(a <= jax.nn.relu(self.threshold), 0, a)
 
 
 # The inverses stop short of saturation, where a unit would start without a gradient.
@@ -75,8 +87,13 @@ def inverse(activation: Activation, h: Array) -> Array:
     return getattr(activation, "inverse", _unchanged)(h)
 
 
-def threshold(activation: Activation) -> Callable[[Array], Array] | None:
-    return getattr(activation, "threshold", None)
+def selector(activation: Activation) -> Callable[[Array], Array] | None:
+    return getattr(activation, "select", None)
+
+
+def is_sparse(activation: Activation) -> bool:
+    """Whether it leaves few units on, without the help of a penalty."""
+    return isinstance(activation, JumpReLU) or selector(activation) is not None
 
 
 def saturates(activation: Activation) -> bool:

@@ -80,6 +80,10 @@ class Loss(Protocol[Model_contra]):
 
     It may leave out the `pooled` argument, and may return the value alone, or a dict of terms in
     place of `Aux`. Each number may instead be one a row, of which the weighted mean is taken.
+
+    For a running statistic, report it as a metric and give the loss a method
+    `finished(model, means)`. What that returns, from the recent means of the metrics, is the model
+    that callbacks, validation and the caller get.
     """
 
     def __call__(

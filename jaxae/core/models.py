@@ -1,18 +1,20 @@
 """The models, as pytrees, and their forward maths. Rows are examples; weights are [in, out]."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, Self, TypeAlias
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxae.core import names
+from jaxae.core import activations, names, sparse
 from jaxae.core.activations import Activation
 from jaxae.core.pytrees import T, fixed, private, static
+from jaxae.core.sparse import Sparse
 
-Affine: TypeAlias = Callable[[Array, Array], Array]  # (x, w) -> x w + b
+# From (x, w) to some (x′, w′, b′) for which x′ w′ + b′ = x w + b.
+Operands: TypeAlias = Callable[[Array, Array], tuple[Array, Array, Array]]
 
 
 class Dense(struct.PyTreeNode):
@@ -32,11 +34,14 @@ class Dense(struct.PyTreeNode):
     def __post_init__(self) -> None:
         vars(self)["activation"] = names.activation_field(self.activation)
 
+    def operands(self, x: Array) -> tuple[Array, Array, Array]:
+        if operands := vars(self).get("_operands"):
+            return operands(x, self.w)
+        return private(x), private(self.w), private(self.b)
+
     def preactivate(self, x: Array) -> Array:
-        if affine := vars(self).get("_affine"):
-            return affine(x, self.w)
-        product = private(x) @ private(self.w)
-        return product if self.b is None else product + private(self.b)
+        x, w, b = self.operands(x)
+        return x @ w if b is None else x @ w + b
 
     def activate(self, a: Array) -> Array:
         return names.activation(self.activation, self.k)(a)
@@ -49,6 +54,20 @@ class Dense(struct.PyTreeNode):
         a = self.preactivate(x)
         return a, self.activate(a) if type(self).__call__ is Dense.__call__ else self(x)
 
+    def selected(self, x: Array) -> Sparse | None:
+        """The preactivations of the units that are kept, if the activation can say which."""
+        select = activations.selector(self.unit)
+        if select is None or not self.is_affine or self.b is None:
+            return None
+        return sparse.selected(*self.operands(x), select)
+
+    def from_sparse(self, codes: Sparse) -> tuple[Array, Array]:
+        """`before_and_after`, for sparse inputs."""
+        if not self.is_affine or self.b is None:
+            return self.before_and_after(codes.dense(len(self.w)))
+        a = sparse.product(codes, private(self.w)) + private(self.b)
+        return a, self.activate(a)
+
     @property
     def is_affine(self) -> bool:
         """Whether the activation is sure to be given x W + b."""
@@ -60,13 +79,13 @@ class Dense(struct.PyTreeNode):
         inherited = (type(self).activate, type(self).__call__) == (Dense.activate, Dense.__call__)
         return names.activation(self.activation, self.k) if inherited else self.activate
 
-    def computed_by(self, affine: Affine | None) -> Self:
+    def computed_by(self, operands: Operands | None) -> Self:
         """The same layer, with another way to find x W + b: a solver's, which centres x first.
 
         That is no field, so any changed copy of the layer is back to plain maths, and still right.
         """
         layer = self.replace()
-        vars(layer)["_affine"] = affine
+        vars(layer)["_operands"] = operands
         return layer
 
 
@@ -100,9 +119,8 @@ class Autoencoder(struct.PyTreeNode):
         """The decoder with a matrix of its own: the encoder's, transposed, when tied."""
         if self.decoder.w is not None:
             return (self.decoder,)
-        return (
-            self.decoder.replace(w=self.encoder.w.T).computed_by(vars(self.decoder).get("_affine")),
-        )
+        tied = self.decoder.replace(w=self.encoder.w.T)
+        return (tied.computed_by(vars(self.decoder).get("_operands")),)
 
     def with_fill(self, fill: Array | None) -> Self:
         return self.replace(fill=fill)
@@ -153,6 +171,35 @@ def forward(layers: Sequence[Dense], x: Array) -> Array:
     return x
 
 
+class Pass(NamedTuple):
+    """One layer at work: its inputs, preactivations and outputs, and any that it `selected`."""
+
+    layer: Dense
+    x: Array
+    a: Array
+    h: Array
+    kept: Sparse | None
+
+
+def passes(layers: Sequence[Dense], x: Array) -> list[Pass]:
+    """`forward` for training, on [rows, features]. Sparse codes reach the next layer as such.
+
+    Under `jit`, their dense forms cost nothing unless they are used.
+    """
+    done: list[Pass] = []
+    for layer in layers:
+        below = done[-1].kept if done else None
+        if (kept := layer.selected(x)) is not None:
+            a, h = layer.preactivate(x), kept.rectified().dense(len(layer.b))
+        elif below is not None:
+            a, h = layer.from_sparse(below.rectified())
+        else:
+            a, h = layer.before_and_after(x)
+        done.append(Pass(layer, x, a, h, kept))
+        x = h
+    return done
+
+
 def encode(model: Model, x: Array) -> Array:
     """The top layer's codes, [..., features] -> [..., hidden]."""
     return forward(encoders(model), x)
@@ -193,16 +240,29 @@ def with_layers(model: T, layers: Sequence[Dense]) -> T:
     return jax.tree.map(lambda n: next(each) if _is_layer(n) else n, model, is_leaf=_is_layer)
 
 
+def is_dictionary(model: object) -> bool:
+    """Whether it is a sparse encoder under an untied, linear decoder; or a dict of such."""
+    if isinstance(model, dict):
+        return bool(model) and all(map(is_dictionary, model.values()))
+    if type(model) is not Autoencoder:
+        return False
+    encoder, decoder = model.encoder, model.decoder
+    plain = all(
+        type(d) is Dense and d.w is not None and d.b is not None for d in (encoder, decoder)
+    )
+    return plain and activations.is_sparse(encoder.unit) and decoder.unit is activations.LINEAR
+
+
 def tapped(model: T) -> tuple[T, dict[int, Array]]:
     """The same model, and a dict that it fills with each layer's first input, as they run."""
     inputs: dict[int, Array] = {}
 
     def tap(i: int, layer: Dense) -> Dense:
-        def affine(x: Array, w: Array) -> Array:
+        def operands(x: Array, w: Array) -> tuple[Array, Array, Array]:
             inputs.setdefault(i, x)
-            return Dense.preactivate(layer.replace(w=w), x)
+            return x, w, layer.b
 
-        return layer.computed_by(affine)
+        return layer.computed_by(operands)
 
     return with_layers(model, [tap(*each) for each in enumerate(layers_in(model))]), inputs
 

@@ -1,10 +1,15 @@
-"""The centre and spread of a sample's columns."""
+"""The centre, spread and covariance of a sample's columns."""
+
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxae.core import activations
 from jaxae.core.activations import Activation
+
+RIDGE = 0.1
+WIDEST_COVARIANCE = 4096  # past this, a sample says little of it, and at great cost
 
 
 def moments(x: Array) -> tuple[Array, Array]:
@@ -30,3 +35,14 @@ def aimed_at(output: Activation, target: Array) -> tuple[Array, Array]:
         return centre, jnp.ones_like(centre)
     a = activations.inverse(output, target)
     return centre, moments(jnp.where(jnp.isinf(a), jnp.nan, a))[1]
+
+
+def whitenings(centred: Array, powers: Sequence[float]) -> list[Array]:
+    """(Σ / its mean eigenvalue + 0.1)^−p for each power p. For very wide rows, the scalar 1."""
+    if centred.shape[1] > WIDEST_COVARIANCE:
+        return [jnp.ones((), centred.dtype) for _ in powers]
+    x = centred.astype(jnp.promote_types(centred.dtype, jnp.float32))
+    x /= jnp.abs(x).max() + jnp.finfo(x.dtype).tiny
+    variances, axes = jnp.linalg.eigh(x.T @ x, symmetrize_input=False)
+    relative = variances.clip(0) / jnp.maximum(variances.mean(), 1e-9) + RIDGE
+    return [((axes * relative**-power) @ axes.T).astype(centred.dtype) for power in powers]

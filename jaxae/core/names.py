@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 
 from jaxae.core import activations, errors, noises
-from jaxae.core.activations import Activation, TopK
+from jaxae.core.activations import Activation, JumpReLU, TopK
 from jaxae.core.batch import TrainingLoss
 from jaxae.core.errors import EntryError, Error
 from jaxae.core.noises import Noise, RowNoise
@@ -47,7 +47,7 @@ def activation(given: str | Activation, k: int | None = None) -> Activation:
 def title(unit: Activation) -> str:
     """For messages."""
     known = (name for name, built_in in ACTIVATIONS.items() if unit is built_in)
-    return next(known, TOP_K if isinstance(unit, TopK) else "custom")
+    return next(known, {TopK: TOP_K, JumpReLU: "JumpReLU"}.get(type(unit), "custom"))
 
 
 def takes_k(given: str | Activation) -> bool:

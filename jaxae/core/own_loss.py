@@ -34,6 +34,10 @@ class OwnLoss(struct.PyTreeNode):
         start = jnp.abs(self(model, batch)[0])
         return Scales(jnp.where(start > 0, start, 1))
 
+    @property
+    def finished(self) -> Callable[..., object] | None:
+        return getattr(inspect.unwrap(self.function), "finished", None)
+
     def for_validation(self) -> Self:
         return self
 
@@ -48,7 +52,7 @@ class OwnLoss(struct.PyTreeNode):
         if target is None:
             return jnp.asarray(True)
         aim = aimed_at(layers[last].unit, target.astype(batch.x.dtype))[0]
-        layers[last] = layers[last].computed_by(lambda x, w: jnp.tile(aim, (*x.shape[:-1], 1)))
+        layers[last] = layers[last].computed_by(lambda x, w: (x, jnp.zeros_like(w), aim))
         constant = self(models.with_layers(model, layers), batch)[0]
         # A tie proves nothing: that layer may not bear on the loss.
         return ~(constant < ours - LEAST_GAIN * jnp.abs(ours))

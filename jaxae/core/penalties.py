@@ -5,11 +5,13 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxae.core.batch import Batch
 from jaxae.core.models import Dense
 from jaxae.core.pytrees import Scalar
+from jaxae.core.sparse import Sparse
 
 Penalty: TypeAlias = Callable[[Dense, Array, Array], Array]  # (encoder, inputs, codes)
 
@@ -32,8 +34,10 @@ def kl(batch: Batch, rho: Scalar, rho_hat: Array, h: Array) -> Array:
     return (divergence - curvature / 2 * variance).sum()
 
 
-def l1(batch: Batch, h: Array) -> Array:
-    return batch.mean(jnp.abs(h).sum(-1))
+def l1(batch: Batch, h: Array, reader: Dense) -> Array:
+    """Each code counts by the norm of the weights that read it, or they could grow as it shrank."""
+    norms = optax.safe_norm(reader.w, 0.0, axis=1) if len(reader.w) == h.shape[1] else 1
+    return batch.mean((jnp.abs(h) * norms).sum(-1))
 
 
 def contraction(batch: Batch, encoder: Dense, a: Array) -> Array:
@@ -42,9 +46,25 @@ def contraction(batch: Batch, encoder: Dense, a: Array) -> Array:
     return batch.mean(slope**2) @ (encoder.w**2).sum(0)
 
 
-def revival(batch: Batch, threshold: Array, a: Array, rho_hat: Array) -> Array:
-    """How far the units that no row uses are from being chosen."""
-    return jnp.where(rho_hat == 0, batch.mean(jax.nn.relu(threshold) - a), 0).mean()
+def usage(batch: Batch, codes: Sparse, width: int, pooled: Array | None) -> Array:
+    """The share of the rows in which each unit is on."""
+    shares = codes._replace(values=batch.weight[:, None] * (codes.values > 0))
+    return shares.totals(width) if pooled is None else pooled
+
+
+def revival(
+    batch: Batch, a: Array, b: Array, largest: Array, bar: Array, usage: Array, errors: Array
+) -> Array:
+    """How far the units that no row uses are below the `bar` at which they would be on.
+
+    The gap is taken as a share of the row's `largest` entries, and times its error, so the term has
+    the error's units whatever the data's. Only the biases `b` move, or the gradient would be dense.
+    """
+    size = jnp.abs(largest).max(1)
+    pull = jax.lax.stop_gradient(batch.weight * jnp.where(size > 0, jnp.abs(errors) / size, 0))
+    gaps = jax.lax.stop_gradient((pull * bar).sum() - pull @ a)
+    gaps -= pull.sum() * (b - jax.lax.stop_gradient(b))
+    return jnp.where(usage == 0, gaps, 0).mean().astype(errors.dtype)
 
 
 def own(batch: Batch, penalty: Penalty, encoder: Dense, x: Array, h: Array) -> Array:

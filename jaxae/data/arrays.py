@@ -15,6 +15,9 @@ from jaxae.core.pytrees import T, private
 from jaxae.data.compilation import is_tracer, tracing
 
 Data: TypeAlias = np.ndarray | Array  # on the host (a memmap too), on a device, or traced
+# The sizes of the axes before the last that also belong to one row. With None there are none, and
+# what looks like unflattened images is refused.
+Axes: TypeAlias = tuple[int, ...] | None
 
 
 @runtime_checkable
@@ -118,6 +121,17 @@ def matrix(x: ArrayLike, width: int | None = None, name: str = "x") -> Data:
             f"{flatten if x.ndim > 2 else fix}"
         )
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def merged(x: ArrayLike, axes: Axes, name: str) -> Data:
+    """`x` with `axes` and its last axis as one."""
+    x = array(x, name)
+    if not axes:
+        return x
+    if x.shape[-1 - len(axes) : -1] != axes or x.ndim < len(axes) + 2:
+        wanted = ", ".join(map(str, axes))
+        raise ValueError(f"{name} must be [..., rows, {wanted}, features], got shape {x.shape}")
+    return x.reshape(*x.shape[: -1 - len(axes)], math.prod(axes) * x.shape[-1])
 
 
 def floats(x: Data) -> Data:

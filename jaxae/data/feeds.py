@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxae.data import arrays, chunks
-from jaxae.data.arrays import Data
+from jaxae.data.arrays import Axes, Data
 from jaxae.data.examples import Examples
 from jaxae.data.tables import Table
 
@@ -55,8 +55,8 @@ def _array(part: object, name: str) -> Data:
 class Pieces:
     """Cuts items into checked copies, and holds every item to the form of the first."""
 
-    def __init__(self, check: Check, name: str, features: int | None):
-        self.check, self.name, self.features = check, name, features
+    def __init__(self, check: Check, name: str, features: int | None, axes: Axes):
+        self.check, self.name, self.features, self.axes = check, name, features, axes
         self.column_names: list[object] | None = None
         self.form: list[tuple[int, ...] | None] | None = None
 
@@ -68,7 +68,11 @@ class Pieces:
                 raise ValueError(
                     f"{name} has the columns {list(found)}, but the first had {self.column_names}"
                 )
-        return parts(item, name)
+        *rows, weight = parts(item, name)
+        rows = [None if part is None else arrays.merged(part, self.axes, name) for part in rows]
+        if self.axes is not None and rows[0] is not None:
+            self.features = self.features or rows[0].shape[-1]
+        return [*rows, weight]
 
     def starts(self, columns: list[Data | None], name: str) -> range:
         """Where the item's pieces begin, once its shapes have been checked."""

@@ -19,12 +19,16 @@ def write(path: Path, arrays: dict[str, np.ndarray], description: Json) -> None:
     # safetensors silently scrambles an array that is not C-contiguous.
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {"format_version": str(FORMAT_VERSION), "jaxae": json.dumps(description)}
+    replace(path, safetensors.numpy.save(arrays, metadata))
+
+
+def replace(path: Path, content: bytes) -> None:
     path = path.resolve()  # write through a link, not over it
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
-            file.write(safetensors.numpy.save(arrays, metadata))
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

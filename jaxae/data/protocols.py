@@ -52,6 +52,9 @@ class Source(Protocol):
     def identity(self) -> object:
         """What a checkpoint can compare, to tell that this is the same data."""
 
+    def leading(self, rows: int) -> "Table":
+        """The `head`, with at least so many rows if there are that many."""
+
     def then(self, change: Callable[["Table"], "Table"]) -> "Source":
         """These rows, each checked or changed by a function of any table of them."""
 

@@ -1,17 +1,21 @@
 """Telling an array from a stream, and opening either."""
 
 import contextlib
+import dataclasses
 import functools
+import sys
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxae.data import feeds, settings, streams, tables
-from jaxae.data.compilation import required
+from jaxae.data import arrays, chunks, feeds, settings, streams, tables
+from jaxae.data.arrays import Axes
+from jaxae.data.compilation import required, tracing
+from jaxae.data.examples import Examples, Layout
 from jaxae.data.feeds import Feed, Item, Pieces
-from jaxae.data.protocols import Source
+from jaxae.data.protocols import Reader, Source
 from jaxae.data.streams import Stream, StreamSource
 from jaxae.data.tables import Table
 
@@ -34,6 +38,7 @@ def opened(
     *,
     features: int | None = None,
     gaps: bool = False,
+    axes: Axes = None,
     name: str = "x",
     target_name: str = "target",
 ) -> Source:
@@ -50,12 +55,40 @@ def opened(
             )
         stream = x if isinstance(x, Stream) else Stream(x)  # type: ignore[arg-type]
         items = _beside(stream.items, {target_name: target, "sample_weight": weight})
-        source = _streamed(items, stream.buffer_rows, Pieces(check, name, features))
+        source = _streamed(items, stream.buffer_rows, Pieces(check, name, features, axes))
     else:
+        if axes is not None:
+            x = arrays.merged(x, axes, name)  # type: ignore[arg-type]
+            target = None if target is None else arrays.merged(target, axes, target_name)  # type: ignore[arg-type]
+            features = features or (x.shape[-1] if x.ndim else None)
         source = check(x, target, weight, features=features, name=name)  # type: ignore[arg-type]
     if (weights := source.head.examples.weight) is not None:
         required(weights.sum() > 0, weights, lambda: "sample_weight is 0 for every row")
     return source
+
+
+def in_order(
+    x: Rows, target: Rows | None = None, weight: Rows | None = None, *, features: int
+) -> Source:
+    """For one pass over the rows as they come, which even a generator allows."""
+    if is_stream(x) and not isinstance(x, tuple):
+        x = Stream(x.items if isinstance(x, Stream) else x, 0)  # type: ignore[arg-type]
+    source = opened(x, target, weight, features=features)
+    if not isinstance(source, StreamSource):
+        return source
+    feed = source.feed
+
+    def rest(_: int) -> Iterator[Examples]:
+        yield from feed.take(sys.maxsize)
+        if feed.failure:
+            raise feed.failure
+
+    return dataclasses.replace(source, one_pass=rest)
+
+
+def chunked(source: Source, model: object) -> Reader:
+    """A reader of chunks that suit the model."""
+    return source.reader(Layout(chunks.widest(model), True, tracing(model, source)))
 
 
 class _Zipped:

@@ -68,6 +68,10 @@ class StreamSource:
     def head(self) -> Table:
         return self.changed(self.first_rows)
 
+    def leading(self, rows: int) -> Table:
+        more = self.feed.peek(rows) if rows > len(self.first_rows.x) else None
+        return self.head if more is None else self.changed(more)
+
     def changed(self, examples: Examples) -> Table:
         table = Table(examples, values.value_range(examples.x, gaps=True))
         return functools.reduce(lambda table, change: change(table), self.changes, table)

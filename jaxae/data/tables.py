@@ -46,6 +46,9 @@ class Table(struct.PyTreeNode):
     def identity(self) -> object:
         return {name: getattr(self.examples, name) for name in ("x", "target", "weight")}
 
+    def leading(self, rows: int) -> Self:
+        return self
+
     def then(self, change: Callable[["Table"], "Table"]) -> "Table":
         return change(self)
 

@@ -13,7 +13,7 @@ from jaxae.core.pytrees import Scalar, static
 from jaxae.data import settings
 from jaxae.data.chunks import power_of_two
 from jaxae.solvers import coordinates
-from jaxae.solvers.coordinates import Coordinates
+from jaxae.solvers.coordinates import Chart, Coordinates
 from jaxae.solvers.protocol import Function, Metrics, Plan, Status, Survey
 
 # These were tuned together with the coordinates' constants.
@@ -29,8 +29,8 @@ EPSILON = 1e-10  # below any gradient of a loss that is divided by its baseline
 class Descent(NamedTuple):
     params: object
     optimizer: optax.OptState
-    coordinates: Coordinates[object]
-    unit: Scalar  # the gradient is multiplied by this
+    coordinates: Chart
+    unit: Scalar  # the loss is multiplied by this
     steps: Array
 
 
@@ -73,7 +73,7 @@ class Adam(struct.PyTreeNode):
         default = max(math.ceil(rows / size), min(max(affordable, FEWEST_STEPS), MOST_STEPS))
         return Plan(self.steps or default, size)
 
-    def transformation(self, steps: Array) -> optax.GradientTransformationExtraArgs:
+    def schedule(self, steps: Array) -> optax.Schedule:
         peak = LEARNING_RATE if self.learning_rate is None else self.learning_rate
 
         def rate(step: Array) -> Array:
@@ -81,7 +81,10 @@ class Adam(struct.PyTreeNode):
             # Your own loop may run on: it keeps the last step's rate.
             return peak * warmth * (1 - jnp.minimum(step, steps - 1) / steps)
 
-        return optax.adam(rate, MOMENTUM, SECOND_MOMENTUM, EPSILON)
+        return rate
+
+    def transformation(self, steps: Array) -> optax.GradientTransformationExtraArgs:
+        return optax.adam(self.schedule(steps), MOMENTUM, SECOND_MOMENTUM, EPSILON)
 
     def init(self, model: object, survey: Survey) -> Descent:
         frame = coordinates.centred(model, survey, whiten=False)
@@ -99,10 +102,10 @@ class Adam(struct.PyTreeNode):
 
     def update(self, variables: Descent, function: Function) -> tuple[Descent, Metrics, Array]:
         def evaluate(params: object) -> tuple[Array, Metrics]:
-            return function(variables.coordinates.model(params))
+            value, metrics = function(variables.coordinates.model(params))
+            return value * variables.unit, metrics
 
         (value, metrics), gradient = jax.value_and_grad(evaluate, has_aux=True)(variables.params)
-        gradient = jax.tree.map(lambda g: (g * variables.unit).astype(g.dtype), gradient)
         updates, optimizer = self.transformation(variables.steps).update(
             gradient,
             variables.optimizer,
@@ -111,6 +114,6 @@ class Adam(struct.PyTreeNode):
             grad=gradient,
             value_fn=lambda params: evaluate(params)[0],
         )
-        params = optax.apply_updates(variables.params, updates)
+        params = variables.coordinates.moved(variables.params, updates)
         status = jnp.where(jnp.isfinite(value), 0, Status.DIVERGED)
         return variables._replace(params=params, optimizer=optimizer), metrics, status

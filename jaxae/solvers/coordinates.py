@@ -5,10 +5,11 @@ removes the one large eigenvalue that a non-zero mean gives the curvature, and t
 make a step mean the same on data of any scale. The loss sees only the real model, with W and b.
 """
 
-from typing import Generic
+from typing import Generic, Protocol
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from jax import Array
 
@@ -31,6 +32,14 @@ CODE_SPREAD = 0.25  # the least assumed of sigmoid codes, which may have yet to 
 SHALLOW_LAYERS, MOST_HALVINGS = 6, 3
 
 
+class Chart(Protocol):
+    """What a descent asks of its coordinates."""
+
+    def model(self, params: optax.Params) -> object: ...
+
+    def moved(self, params: optax.Params, updates: optax.Updates) -> optax.Params: ...
+
+
 class Frame(struct.PyTreeNode):
     """One layer's origin and units: U is `inputs` (a diagonal or a matrix) times `outputs`."""
 
@@ -49,7 +58,7 @@ class Frame(struct.PyTreeNode):
         at_centre = self.at_centre + self.bias * offset
         real = layer.replace(b=at_centre - jnp.matmul(self.centre, w, precision="highest"))
         # Subtracting before the product keeps data with a large offset safe in bfloat16.
-        return real.computed_by(lambda x, w: (x - self.centre) @ w + at_centre)
+        return real.computed_by(lambda x, w: (x - self.centre, w, at_centre))
 
 
 class Coordinates(Generic[T], struct.PyTreeNode):  # in this order for flax 0.11
@@ -79,6 +88,9 @@ class Coordinates(Generic[T], struct.PyTreeNode):  # in this order for flax 0.11
             if offsets[i].b is not None:
                 layers[i] = frame.layer(layers[i], models.matrix_of(layers, i), offsets[i].b)
         return models.with_layers(model, layers)
+
+    def moved(self, params: T, updates: T) -> T:
+        return optax.apply_updates(params, updates)
 
 
 def centred(model: T, survey: Survey, whiten: bool) -> Coordinates[T]:

@@ -57,7 +57,8 @@ class Optax(Adam):
         for part in filter(
             _is_schedule_free, jax.tree.leaves(variables.optimizer, _is_schedule_free)
         ):
-            params = optax.contrib.schedule_free_eval_params(part, params)
+            average = optax.contrib.schedule_free_eval_params(part, params)
+            params = variables.coordinates.moved(average, optax.tree.zeros_like(average))
         return variables.coordinates.model(params)
 
 

@@ -19,7 +19,8 @@ from jaxae.methods.anomalies import Detector
 
 Piece: TypeAlias = Callable[..., object]  # a class or a function
 
-_RECORDS = (Dense, Autoencoder, Classifier, Detector, activations.Elementwise, activations.TopK)
+_UNITS = (activations.Elementwise, activations.TopK, activations.JumpReLU)
+_RECORDS = (Dense, Autoencoder, Classifier, Detector, *_UNITS)
 _FUNCTIONS = "celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6"
 _FUNCTIONS += " selu sigmoid silu soft_sign softmax softplus sparse_plus squareplus tanh"
 KNOWN: dict[str, Piece] = {

@@ -44,7 +44,8 @@ class Layer(struct.PyTreeNode):
         head = source.head
         held_out = Needs(head.features, self.gaps).validation(validation)
         networks.covers(self.design.units[1], head.value_range, name)
-        networks.suits_a_tie(self.design, head.sample(SAMPLE_ROWS).x, head.value_range)
+        if self.design.tied:
+            networks.suits_a_tie(self.design, head.sample(SAMPLE_ROWS).x, head.value_range)
         return source, held_out and held_out.then(lambda table: table.with_target(None))
 
     def trained(
@@ -52,9 +53,9 @@ class Layer(struct.PyTreeNode):
     ) -> tuple[Autoencoder, History]:
         needs = Needs(gaps=self.gaps, output=Output(self.design.units[1], source.head.features))
         source, held_out = needs.opened(source), needs.validation(held_out)
-        head = source.head
-        x = (head.sample_with_gaps(SAMPLE_ROWS)[0] if self.gaps else head.sample(SAMPLE_ROWS)).x
-        model = initialisation.layer(seeds[0], owned(self.design), x, x, self.sparsity)
+        head = source.leading(size := initialisation.sample_rows(self.design))
+        x = (head.sample_with_gaps(size)[0] if self.gaps else head.sample(size)).x
+        model = initialisation.layer(seeds[0], owned(self.design), x, None, self.sparsity)
         task = Task(seeds[1], model, self.objective, self.solver, source, held_out, gaps=self.gaps)
         return train(task, options._replace(model_from_data=True))  # type: ignore[return-value]
 

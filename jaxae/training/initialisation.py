@@ -61,15 +61,13 @@ def init(
     """
     seed, sparsity = seeds.seed_of(settings.key(key)), settings.number("sparsity", sparsity)
     options = InitOptions(tied=tied, activation=activation, output=output, k=k, start=start)
-    planned = designs(hidden, options, mirrors=lambda unit: not activations.threshold(unit))
+    planned = designs(hidden, options, mirrors=lambda unit: not activations.is_sparse(unit))
     table = sources.opened(x, target, sample_weight, gaps=gaps).head
-    sample, means = (
-        table.sample_with_gaps(SAMPLE_ROWS) if gaps else (table.sample(SAMPLE_ROWS), None)
-    )
-    inputs, goal = sample.x, sample.x if target is None else sample.target
-    assert goal is not None
-    goal = goal.reshape(len(goal), -1)
-    if tied and goal.shape != inputs.shape:
+    size = max(map(sample_rows, planned))
+    sample, means = table.sample_with_gaps(size) if gaps else (table.sample(size), None)
+    inputs, goal = sample.x, None if target is None else sample.target
+    goal = None if goal is None else goal.reshape(size, -1)
+    if tied and goal is not None and goal.shape != inputs.shape:
         raise ValueError("tied weights need a target as wide as x; use tied=False")
     networks.suits_a_tie(planned[0], inputs, table.value_range)
     stack: list[Autoencoder] = []
@@ -80,9 +78,18 @@ def init(
                 if means is None or depth > 1
                 else jnp.where(jnp.isnan(inputs), means, inputs)
             )
-            inputs = goal = stack[-1].encoder(jnp.asarray(whole))
+            inputs, goal = stack[-1].encoder(jnp.asarray(whole)), None
         stack.append(layer(seeds.derive(seed, depth), owned(design), inputs, goal, sparsity))
     return tuple(stack) if np.ndim(hidden) else stack[0]
+
+
+def dictionary_rows(latents: int) -> int:
+    """A dictionary starts as a choice of the rows themselves."""
+    return max(4 * SAMPLE_ROWS, 2 * latents)
+
+
+def sample_rows(design: Design) -> int:
+    return dictionary_rows(design.hidden) if design.is_dictionary else SAMPLE_ROWS
 
 
 def designs(
@@ -142,8 +149,11 @@ def _keeps_shapes(design: Design) -> Design:
 
 @jit(ONCE)
 @jax.default_matmul_precision("highest")
-def layer(seed: Array, design: Design, x: Data, target: Data, sparsity: Scalar) -> Autoencoder:
-    return starts.autoencoder(seed, design, jnp.asarray(x), jnp.asarray(target), sparsity)
+def layer(
+    seed: Array, design: Design, x: Data, target: Data | None, sparsity: Scalar
+) -> Autoencoder:
+    x, target = jax.tree.map(jnp.asarray, (x, target))
+    return starts.autoencoder(seed, design, x, target, sparsity)  # type: ignore[arg-type]
 
 
 head = jit(ONCE, static=(1, 2, 3))(starts.head)

@@ -12,10 +12,11 @@ from jaxae.core.activations import Activation
 from jaxae.core.batch import Loss, TrainingLoss
 from jaxae.core.models import Autoencoder
 from jaxae.core.objective import Objective
-from jaxae.core.pytrees import Scalar, T
+from jaxae.core.pytrees import Scalar, T, is_off
 from jaxae.core.starts import Design
 from jaxae.core.supervision import Supervision
 from jaxae.data import arrays, networks, settings, sources, values
+from jaxae.data.arrays import Axes
 from jaxae.data.compilation import is_tracer, marked, required
 from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
@@ -37,18 +38,19 @@ class Needs(NamedTuple):
     output: Output | None = None
     classes: int | None = None
     slack: float = 1e-5  # by which targets may pass the output's range
+    axes: Axes = None
 
     def opened(
         self, x: Rows, target: Rows | None = None, weight: Rows | None = None, name: str = "x"
     ) -> Source:
         label = name.replace("x", "target" if self.classes is None else "y")
         options = {"features": self.features, "gaps": self.gaps, "name": name, "target_name": label}
-        source = sources.opened(x, target, weight, **options)  # type: ignore[arg-type]
+        source = sources.opened(x, target, weight, axes=self.axes, **options)  # type: ignore[arg-type]
         if self.classes is not None:
             return source.then(functools.partial(with_labels, self.classes, label))
         return source.then(functools.partial(self._with_targets, name, label))
 
-    def validation(self, given: Validation | None) -> Source | None:
+    def validation(self, given: Validation | None, like: Source | None = None) -> Source | None:
         if given is None:
             return None
         several = isinstance(given, tuple) or (
@@ -61,7 +63,10 @@ class Needs(NamedTuple):
             wanted = "a pair, (x, y)" if self.classes else "x or (x, target)"
             raise ValueError(f"validation must be {wanted}, with any weights as a third entry")
         # Held-out rows that were scaled by the training rows' range may fall somewhat outside it.
-        return self._replace(slack=1.0).opened(*parts, name="validation x").repeatable()  # type: ignore[misc]
+        source = self._replace(slack=1.0).opened(*parts, name="validation x")  # type: ignore[misc]
+        if like and like.head.examples.target is not None and source.head.examples.target is None:
+            raise ValueError("x has a target, so validation must be a tuple, (x, target)")
+        return source.repeatable()
 
     def _with_targets(self, name: str, label: str, table: Table) -> Table:
         target = table.examples.target
@@ -154,12 +159,20 @@ def for_units(
         )
     if objective.emphasis is not None and noise.touches_all:
         raise ValueError("Gaussian noise touches every entry, so none has emphasis; leave it out")
+    if any(activations.is_sparse(unit) for unit, _ in layers):
+        objective = _without_zeros(objective)
     for unit, width in layers:
         if objective.contraction is not None and not _is_elementwise(unit, width):
             raise ValueError("contraction needs an activation that treats each unit by itself")
         if not activations.is_probability(unit):
             objective = _without_kl(objective, names.title(unit))
     return objective
+
+
+def _without_zeros(objective: Objective) -> Objective:
+    """Under `jit` a term of weight 0 is still computed, and these are dense."""
+    unused = [n for n in ("weight_decay", "l1", "contraction") if is_off(getattr(objective, n))]
+    return objective.replace(**dict.fromkeys(unused))
 
 
 def _without_kl(objective: Objective, title: str) -> Objective:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxae.core.models import is_dictionary
 from jaxae.core.pytrees import learnt, schedules
 from jaxae.data import chunks, settings, sharding
 from jaxae.data.arrays import Data
@@ -29,6 +30,7 @@ from jaxae.training.starting import Start, Task
 BLOCK_STEPS, BLOCK_ENTRIES, BLOCK_WORK = 64, 2**22, 2**33
 STREAM_BLOCK_STEPS = 16  # a slow stream should keep the first block waiting only briefly
 ACCELERATOR_ROOM = 16  # times as much as a CPU
+DICTIONARY_ROOM = 8  # most of its products are sparse, and each block pays for its large workspace
 # A saturated model has a finite loss, but its last steps are far worse than its first, or a guess.
 WORSE, LAST_STEPS = 1.5, 10
 
@@ -109,6 +111,7 @@ def _batching(task: Task, plan: Plan) -> Batching:
     sources = list(filter(None, (task.source, task.unlabelled)))
     most = BLOCK_STEPS if all(isinstance(s, Table) for s in sources) else STREAM_BLOCK_STEPS
     room = 1 if on_cpu() else ACCELERATOR_ROOM
+    room *= DICTIONARY_ROOM if is_dictionary(task.model) else 1
     rows = min(
         plan.batch_size, chunks.power_of_two(max(s.rows or plan.batch_size for s in sources))
     )
@@ -166,7 +169,7 @@ def _finished(
 ) -> tuple[object, Array]:
     """The trained model, all NaN if it diverged, and the final status."""
     state, best = progress
-    model = state.solver.solution(state.variables) if best is None else best.model
+    model = state.model if best is None else best.model
     finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(learnt(model))]).all()
     diverged = ~finite | (status == Status.DIVERGED)
     batch = state.context.batch(sample, model, step)

@@ -21,6 +21,7 @@ from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
 from jaxae.data.tables import Table
 from jaxae.solvers.adam import Adam
+from jaxae.solvers.dictionaries import suited
 from jaxae.solvers.optax import Optimizer, as_solver
 from jaxae.solvers.protocol import Metrics, Plan, Solver, Survey
 from jaxae.training import fingerprints, objectives, surveys
@@ -50,7 +51,7 @@ class Task(NamedTuple):
     def plan(self, rows: int | None = None) -> Plan:
         counts = [source.rows for source in (self.source, self.unlabelled) if source is not None]
         most = None if None in counts else max(filter(None, counts))
-        return self.solver.plan(rows or most, self.weights())
+        return suited(self.solver, self.model).plan(rows or most, self.weights())
 
 
 class Start(NamedTuple):
@@ -74,7 +75,7 @@ def start(task: Task, plan: Plan, rows: int | None) -> Start:
     )
     numbers = head.value_range, float(rows or math.inf), head.mean_weight()
     context = Context(owned(task.objective), task.seed, *numbers, plan.hold, plan.precision)  # type: ignore[arg-type]
-    solver = task.solver.unscheduled()
+    solver = suited(task.solver, task.model).unscheduled()
     context = with_code(context, model, head, solver)
     state, baseline, metrics = _start(model, solver, context, sample, plan.steps)
     judged = sample.replace(unlabelled=None).map(lambda column: column[:JUDGED_ROWS])
@@ -152,13 +153,15 @@ def _start(
         return leaf.astype(dtype if is_weak_float else leaf.dtype)
 
     model, solver, context, steps = jax.tree.map(firm, (model, solver, context, steps))
-    survey = surveys.survey(
-        context.objective, model, context.batch(sample, model, steps - 1), steps
-    )
+    batch = context.batch(sample, model, steps - 1)
+    if prepared := getattr(context.objective, "prepared", None):
+        context = context.replace(objective=prepared(model, batch))
+    survey = surveys.survey(context.objective, model, batch, steps)
     variables = solver.init(model, survey)
     variables = jax.tree.map(lambda leaf: firm(jnp.asarray(leaf)), variables)
     zero, form = jnp.int32(0), (sample.x.shape[1], sample.target is not None)
-    state = State[object](variables, solver, context, zero, zero, *form)
+    means = survey.metrics if getattr(context.objective, "finished", None) else None
+    state = State[object](variables, solver, context, zero, zero, means, *form)
     return state, jnp.asarray(survey.scales.baseline, dtype), survey.metrics
 
 

@@ -5,18 +5,22 @@ from typing import Generic
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxae.core.batch import Batch, TrainingLoss
-from jaxae.core.pytrees import Range, T, float_type, static
+from jaxae.core.pytrees import Range, Scalar, T, float_type, static
 from jaxae.core.seeds import GOLDEN
 from jaxae.data import arrays, tables
 from jaxae.data.compilation import jit
 from jaxae.data.examples import Examples
 from jaxae.solvers.protocol import Function, Metrics, Solver
 from jaxae.training.surveys import measured
+
+# A running mean spans about so many rows, but at most the last eighth of the steps so far.
+MEAN_ROWS, RECENT = 4096, 8
 
 
 class Context(struct.PyTreeNode):
@@ -56,18 +60,22 @@ class State(Generic[T], struct.PyTreeNode):  # in this order for flax 0.11
     context: Context
     step: Array
     status: Array
+    means: Metrics | None = None  # over the last few steps, for a loss that has `finished`
     features: int = static(0)
     needs_target: bool = static(False)
 
     @property
     def model(self) -> T:
-        return _solution(self.solver, self.variables)
+        return _solution(self)
 
 
 @jit({})
 @jax.default_matmul_precision("highest")
-def _solution(solver: Solver, variables: object) -> object:
-    return solver.solution(variables)
+def _solution(state: State[object]) -> object:
+    model = state.solver.solution(state.variables)
+    if state.means is None:
+        return model
+    return state.context.objective.finished(model, state.means)  # type: ignore[attr-defined]
 
 
 def as_row(metrics: Metrics) -> Array:
@@ -75,10 +83,13 @@ def as_row(metrics: Metrics) -> Array:
     return jnp.stack([metrics[name] for name in sorted(metrics)])[None]
 
 
-def updated(state: State[T], function: Function) -> tuple[State[T], Metrics]:
-    """The solver's step on any function of the model."""
+def updated(state: State[T], function: Function, share: Scalar = 1.0) -> tuple[State[T], Metrics]:
+    """The solver's step on any function of the model. It has at least a `share` in the means."""
     with state.context.precisely():
         variables, metrics, status = state.solver.update(state.variables, function)
+    if state.means is not None:
+        share = jnp.maximum(share, RECENT / (RECENT + state.step)).astype(metrics["loss"].dtype)
+        state = state.replace(means=optax.incremental_update(metrics, state.means, share))
     running = state.status == 0
     status = jnp.where(running, status, state.status).astype(state.status.dtype)
     return state.replace(variables=variables, step=state.step + running, status=status), metrics
@@ -116,4 +127,4 @@ def _step(state: State[T], examples: Examples) -> tuple[State[T], Metrics]:
         heft = examples.weights(value.dtype)[1] / (examples.rows * context.mean_weight)
         return value * heft.astype(value.dtype), metrics
 
-    return updated(state, function)
+    return updated(state, function, len(examples.x) / (len(examples.x) + MEAN_ROWS))

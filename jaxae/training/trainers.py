@@ -46,6 +46,7 @@ from jaxae.training.run import Options, train
 from jaxae.training.starting import Task
 
 AnySolver: TypeAlias = Solver | Optimizer
+Devices: TypeAlias = Mesh | None
 Folder: TypeAlias = str | os.PathLike[str]
 
 
@@ -73,13 +74,7 @@ def fit(
     seed, solver = seed_of(settings.key(key)), as_solver(solver)
     loss, needs = objectives.for_model(objective, model)
     source = needs.opened(x, target, sample_weight)
-    held_out = needs.validation(validation)
-    if (
-        source.head.examples.target is not None
-        and held_out
-        and held_out.head.examples.target is None
-    ):
-        raise ValueError("x has a target, so validation must be a tuple, (x, target)")
+    held_out = needs.validation(validation, like=source)
     task = Task(seed, model, loss, solver, source, held_out, gaps=needs.gaps)
     return train(task, Options("fit", patience, callback, mesh, checkpoint, progress))  # type: ignore[return-value]
 

@@ -1,0 +1,1 @@
+"""Sparse dictionaries on a network's activations: their losses, training and analysis."""

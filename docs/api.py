@@ -15,14 +15,17 @@ SECTIONS = {
     "Watching, and streams": "Report Stream StreamError",
     "Your own loop": "init_state step State",
     "The core": "core.encode core.decode core.corrupt core.loss core.Activation core.Elementwise "
-    "core.TopK core.Noise core.Error core.Batch core.Batch.mean core.Batch.now "
+    "core.TopK core.JumpReLU core.Noise core.Error core.Batch core.Batch.mean core.Batch.now "
     "core.Batch.pooled_mean core.Loss core.Aux core.Supervision core.static core.fixed",
     "Many at once": "map_layers layer_statistics fit_layers sweep Sweep Sweep.table Sweep.rank",
+    "Dictionaries": "fit_dictionary encode_sparse dictionary_metrics top_examples save_dictionary "
+    "load_dictionary",
     "Anomalies": "fit_detector Detector anomaly_score anomaly_threshold",
     "Restoration": "restore windows reconstruct_signal",
     "Data, recipes": "datasets.load datasets.Dataset recipes.train recipes.Recipe recipes.Result "
     "recipes.AtMost",
-    "Plots": "plots.filters plots.reconstructions plots.comparison plots.learning_curves",
+    "Plots": "plots.filters plots.reconstructions plots.comparison plots.learning_curves "
+    "plots.frequencies",
     "scikit-learn": "sklearn.AutoencoderTransformer sklearn.AutoencoderClassifier "
     "sklearn.AutoencoderClassifier.fit sklearn.AutoencoderDetector "
     "sklearn.AutoencoderDetector.feature_scores",

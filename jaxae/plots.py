@@ -98,7 +98,7 @@ def reconstructions(
 
 
 def frequencies(metrics: Mapping[str, ArrayLike] | ArrayLike) -> Figure:
-    """A histogram of how often each latent is on, from `dictionary_metrics` or its `frequencies`."""
+    """A histogram of how often each latent is on, from what `dictionary_metrics` returns."""
     shares = np.asarray(metrics["frequencies"] if isinstance(metrics, Mapping) else metrics, float)
     if shares.ndim != 1 or not ((shares >= 0) & (shares < 1.001)).all():
         raise ValueError("frequencies takes what dictionary_metrics returned, for one dictionary")

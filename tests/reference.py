@@ -62,3 +62,12 @@ def classifier(layers, x, y, decay, smoothing=0.0):
         gradients = [h.T @ delta + (0 if gradients else decay * w), delta.sum(0), *gradients]
         delta = delta @ w.T * h * (1 - h)
     return loss, gradients
+
+
+def sparse_rows(rows, features=64, width=32):
+    """Rows that are each a sum of about three of some unit directions, and those directions."""
+    rng = np.random.default_rng(0)
+    directions = rng.normal(size=(features, width))
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    codes = (rng.random((rows, features)) < 3 / features) * rng.uniform(0.5, 1.5, (rows, features))
+    return (codes @ directions + rng.normal(size=width)).astype("f"), directions

@@ -1,7 +1,7 @@
 """The models, as pytrees, and their forward maths. Rows are examples; weights are [in, out]."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, Self, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -169,35 +169,6 @@ def forward(layers: Sequence[Dense], x: Array) -> Array:
     for layer in layers:
         x = layer(x)
     return x
-
-
-class Pass(NamedTuple):
-    """One layer at work: its inputs, preactivations and outputs, and any that it `selected`."""
-
-    layer: Dense
-    x: Array
-    a: Array
-    h: Array
-    kept: Sparse | None
-
-
-def passes(layers: Sequence[Dense], x: Array) -> list[Pass]:
-    """`forward` for training, on [rows, features]. Sparse codes reach the next layer as such.
-
-    Under `jit`, their dense forms cost nothing unless they are used.
-    """
-    done: list[Pass] = []
-    for layer in layers:
-        below = done[-1].kept if done else None
-        if (kept := layer.selected(x)) is not None:
-            a, h = layer.preactivate(x), kept.rectified().dense(len(layer.b))
-        elif below is not None:
-            a, h = layer.from_sparse(below.rectified())
-        else:
-            a, h = layer.before_and_after(x)
-        done.append(Pass(layer, x, a, h, kept))
-        x = h
-    return done
 
 
 def encode(model: Model, x: Array) -> Array:

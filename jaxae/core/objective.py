@@ -14,10 +14,11 @@ from jaxae.core import activations, models, names, outliers, penalties
 from jaxae.core.activations import Activation
 from jaxae.core.batch import LEAST_GAIN, Aux, Batch, Scales
 from jaxae.core.errors import EntryError, Error
-from jaxae.core.models import Dense, Model, Pass
+from jaxae.core.models import Dense, Model
 from jaxae.core.moments import moments
 from jaxae.core.noises import Noise, RowNoise
 from jaxae.core.outliers import Usual
+from jaxae.core.passes import Pass, through
 from jaxae.core.penalties import Penalty
 from jaxae.core.pytrees import Scalar, Setting, at_step, hold_as_nodes, is_off
 
@@ -54,7 +55,7 @@ class Objective(struct.PyTreeNode):
     l1: Setting | None = None
     contraction: Setting | None = None
     emphasis: Setting | None = None
-    revival: Setting = 0.01
+    revival: Setting = 0.3
     penalty: Penalty | None = None
     penalty_weight: Setting = 1.0
     usual: Usual | None = None
@@ -69,7 +70,7 @@ class Objective(struct.PyTreeNode):
     ) -> tuple[Array, Aux]:
         batch = self.tempered(batch)
         x, entry_weight = self._corrupted(model, batch)
-        passes = models.passes(models.unrolled(model), x)
+        passes = through(models.unrolled(model), x)
         a, z = passes[-1].a, passes[-1].h
         errors = self._errors(batch, entry_weight, a, z)
         parts, activity = [("reconstruction", batch.mean(errors))], []
@@ -165,7 +166,7 @@ class Objective(struct.PyTreeNode):
     def beats_a_constant(self, model: Model, batch: Batch) -> Array:
         batch = self.tempered(batch)
         x, entry_weight = self._corrupted(model, batch)
-        output, _, a, z, _ = models.passes(models.unrolled(model), x)[-1]
+        output, _, a, z, _ = through(models.unrolled(model), x)[-1]
         target = batch.target.astype(z.dtype)
 
         def error_of(z: Array) -> Array:

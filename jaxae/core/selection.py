@@ -40,9 +40,8 @@ def _in_groups(a: Array, k: int, size: int) -> Array:
     groups = -(-a.shape[1] // size)
     a = jnp.pad(a, ((0, 0), (0, size * groups - a.shape[1])), constant_values=-jnp.inf)
     best = _ranked(a.reshape(len(a), size, groups).max(1), k)
-    members = (best[:, None] + groups * jnp.arange(size, dtype=best.dtype)[:, None]).reshape(
-        len(a), -1
-    )
+    offsets = groups * jnp.arange(size, dtype=best.dtype)
+    members = (best[:, None] + offsets[:, None]).reshape(len(a), -1)
     return at(members, _ranked(at(a, members), k))
 
 

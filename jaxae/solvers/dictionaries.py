@@ -26,6 +26,7 @@ SAMPLE_ROWS = 4096  # for a covariance
 # These were tuned on two layers of distilgpt2. The gains multiply Adam's rate.
 DECODER_GAIN, ENCODER_GAIN = 10.8, 6.5
 ENCODER_BIAS_GAIN, DECODER_BIAS_GAIN = 0.5, 0.1
+THRESHOLD_GAIN = 0.05  # or the thresholds outrun revival
 ENCODER_FOLLOWS, DECODER_FOLLOWS = 0.5, 0.3  # each takes this much of the other's step too
 MOMENTUM, SECOND_MOMENTUM = 0.6, 0.9
 USUAL_STEPS, SLOWING = 300, 0.25  # a longer run's rate falls with this power of its length
@@ -87,9 +88,7 @@ class Frame(struct.PyTreeNode):
         return Latents(
             params.encoder + up,
             params.encoder_bias + ENCODER_BIAS_GAIN * step.encoder_bias,
-            jax.tree.map(
-                lambda a, d: a + ENCODER_BIAS_GAIN * d, params.activation, step.activation
-            ),
+            jax.tree.map(lambda a, d: a + THRESHOLD_GAIN * d, params.activation, step.activation),
             _with_norms(params.decoder + self.norms * down, self.norms),
             params.decoder_bias + DECODER_BIAS_GAIN * step.decoder_bias / len(self.offset) ** 0.5,
         )
@@ -198,5 +197,6 @@ class DictionaryOptax(Optax):
 
 def suited(solver: Solver, model: object) -> Solver:
     """Our minibatch solvers have a form for dictionaries. Any other is left as it is."""
-    form = {Adam: DictionaryAdam, Optax: DictionaryOptax}.get(type(solver))  # type: ignore[call-overload]
+    forms: dict[type, type[Adam]] = {Adam: DictionaryAdam, Optax: DictionaryOptax}
+    form = forms.get(type(solver))
     return form(**vars(solver)) if form and models.is_dictionary(model) else solver

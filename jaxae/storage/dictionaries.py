@@ -4,21 +4,23 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import jax
 import numpy as np
 import safetensors
 import safetensors.flax
 import safetensors.numpy
+from jax import Array
 
 from jaxae.core import activations, models, names
-from jaxae.core.activations import JumpReLU, TopK
+from jaxae.core.activations import Activation, JumpReLU, TopK
 from jaxae.core.models import Autoencoder, Dense
 from jaxae.data import files, networks
+from jaxae.data.arrays import Data
 from jaxae.data.files import Json
 
-Tensors: TypeAlias = dict[str, np.ndarray]
+Tensors: TypeAlias = dict[str, Data]
 Config: TypeAlias = dict[str, Json]
 
 WEIGHTS = {"saelens": "sae_weights.safetensors", "sparsify": "sae.safetensors"}
@@ -59,8 +61,8 @@ def save_dictionary(
         raise ValueError(f"{folder} has a {CONFIG} that is not this format's; use another folder")
     if folder.is_file():
         raise ValueError(f"{folder} is a file; save_dictionary writes a folder")
-    tensors = {name: np.asarray(a, np.float32, order="C") for name, a in tensors.items()}
-    files.replace(folder / WEIGHTS[format], safetensors.numpy.save(tensors))
+    stored = {name: np.asarray(a, np.float32, order="C") for name, a in tensors.items()}
+    files.replace(folder / WEIGHTS[format], safetensors.numpy.save(stored))
     files.replace(folder / CONFIG, text.encode())
 
 
@@ -81,7 +83,12 @@ def _layers(model: Autoencoder) -> tuple[Dense, Dense]:
 def _to_saelens(
     encoder: Dense, decoder: Dense, transcoder: bool, metadata: Mapping[str, Json]
 ) -> tuple[Config, Tensors]:
-    tensors = {"W_enc": encoder.w, "b_enc": encoder.b, "W_dec": decoder.w, "b_dec": decoder.b}
+    tensors: Tensors = {
+        "W_enc": encoder.w,
+        "b_enc": encoder.b,
+        "W_dec": decoder.w,
+        "b_dec": decoder.b,
+    }
     config: Config = {
         "d_in": len(encoder.w),
         "d_sae": len(encoder.b),
@@ -122,7 +129,7 @@ def _to_sparsify(encoder: Dense, decoder: Dense, transcoder: bool) -> tuple[Conf
         "transcode": transcoder,
     }
     bias = encoder.b if transcoder else encoder.b + decoder.b @ encoder.w
-    tensors = {"encoder.weight": encoder.w.T, "encoder.bias": bias}
+    tensors: Tensors = {"encoder.weight": encoder.w.T, "encoder.bias": bias}
     return config, tensors | {"W_dec": decoder.w, "b_dec": decoder.b}
 
 
@@ -142,7 +149,7 @@ def load_dictionary(folder: str | os.PathLike[str]) -> Autoencoder:
     try:
         config = json.loads((folder / CONFIG).read_bytes())
         stored = safetensors.flax.load_file(folder / WEIGHTS[found[0]])
-        tensors = {name: np.asarray(array, float) for name, array in stored.items()}
+        tensors: Tensors = {name: np.asarray(array, float) for name, array in stored.items()}
         model = (_from_saelens if found == ["saelens"] else _from_sparsify)(config, tensors)
         if tensors:
             raise ValueError(f"jaxae has no place for its tensor {min(tensors)}")
@@ -150,7 +157,7 @@ def load_dictionary(folder: str | os.PathLike[str]) -> Autoencoder:
         raise ValueError(f"cannot load {folder}: it has no {error}") from None
     except (safetensors.SafetensorError, ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"cannot load {folder}: {error}") from None
-    return jax.tree.map(lambda a: jax.device_put(np.asarray(a, np.float32, order="C")), model)
+    return model
 
 
 def _require(config: Config, **allowed: tuple[Json, ...]) -> None:
@@ -172,7 +179,7 @@ def _from_saelens(config: Config, tensors: Tensors) -> Autoencoder:
     )
     kind, k = str(config.get("architecture", "standard")), config.get("k")
     if "topk" in (config.get("activation_fn"), config.get("activation_fn_str")):  # before 6.0
-        options = config["activation_fn_kwargs"]
+        options = cast(Config, config["activation_fn_kwargs"])
         _require(options, signed=(False,))
         kind, k = "topk", options["k"]
     if (tensors.get("scaling_factor", np.ones(1)) == 1).all():
@@ -185,12 +192,14 @@ def _from_saelens(config: Config, tensors: Tensors) -> Autoencoder:
         norms = np.linalg.norm(back, axis=1)
         w, b, back = w * norms, b * norms, back / np.where(norms > 0, norms, 1)[:, None]
     if kind.startswith("topk"):
-        encoder = Dense(w, b, names.TOP_K, _checked_k(k, len(b)))
+        encoder = _dense(w, b, names.TOP_K, _checked_k(k, len(b)))
     elif kind.startswith("jumprelu"):
-        encoder = Dense(w, b, JumpReLU(np.broadcast_to(tensors.pop("threshold"), b.shape)))
+        encoder = _dense(
+            w, b, JumpReLU(_placed(np.broadcast_to(tensors.pop("threshold"), b.shape)))
+        )
     else:
-        encoder = Dense(w, b, "relu")
-    return Autoencoder(encoder, Dense(back, offset, "linear"))
+        encoder = _dense(w, b, "relu")
+    return Autoencoder(encoder, _dense(back, offset, "linear"))
 
 
 def _from_sparsify(config: Config, tensors: Tensors) -> Autoencoder:
@@ -198,11 +207,19 @@ def _from_sparsify(config: Config, tensors: Tensors) -> Autoencoder:
     rows, b, back, offset = map(tensors.pop, ("encoder.weight", "encoder.bias", "W_dec", "b_dec"))
     _require_shapes(rows.T, b, back, offset)
     b = b if config.get("transcode") else b - rows @ offset
-    encoder = Dense(rows.T, b, names.TOP_K, _checked_k(config["k"], len(b)))
-    return Autoencoder(encoder, Dense(back, offset, "linear"))
+    encoder = _dense(rows.T, b, names.TOP_K, _checked_k(config["k"], len(b)))
+    return Autoencoder(encoder, _dense(back, offset, "linear"))
 
 
-def _require_shapes(w: np.ndarray, b: np.ndarray, back: np.ndarray, offset: np.ndarray) -> None:
+def _placed(array: Data) -> Array:
+    return jax.device_put(np.asarray(array, np.float32, order="C"))
+
+
+def _dense(w: Data, b: Data, activation: str | Activation, k: int | None = None) -> Dense:
+    return Dense(_placed(w), _placed(b), activation, k)
+
+
+def _require_shapes(w: Data, b: Data, back: Data, offset: Data) -> None:
     if w.shape[1:] != b.shape or back.shape != b.shape + offset.shape or back.ndim != 2:
         shapes = ", ".join(str(a.shape) for a in (w, b, back, offset))
         raise ValueError(f"its weights and biases do not fit together: {shapes}")

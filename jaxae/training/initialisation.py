@@ -153,7 +153,7 @@ def layer(
     seed: Array, design: Design, x: Data, target: Data | None, sparsity: Scalar
 ) -> Autoencoder:
     x, target = jax.tree.map(jnp.asarray, (x, target))
-    return starts.autoencoder(seed, design, x, target, sparsity)  # type: ignore[arg-type]
+    return starts.autoencoder(seed, design, x, target, sparsity)
 
 
 head = jit(ONCE, static=(1, 2, 3))(starts.head)

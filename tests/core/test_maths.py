@@ -105,9 +105,10 @@ def test_codes_l1_and_contraction(key, activation):
     model = jaxae.init(key, x, 5, activation=activation, k=k)
     h = UNITS[activation](x @ np.asarray(model.encoder.w) + np.asarray(model.encoder.b))
     jacobians = jax.jit(jax.vmap(jax.jacobian(model.encoder)))(x)
+    norms = np.linalg.norm(model.decoder.w, axis=1)
     terms = jaxae.loss_terms(key, model, x, Objective(l1=0.5, contraction=2.0))
     np.testing.assert_allclose(jaxae.encode(model, x), h, atol=1e-5)
-    assert float(terms["l1"]) == approx(0.5 * np.abs(h).sum(1).mean(), 1e-4)
+    assert float(terms["l1"]) == approx(0.5 * (np.abs(h) @ norms).mean(), 1e-4)
     assert float(terms["contraction"]) == approx(2 * (jacobians**2).sum() / len(x), 1e-4)
 
 

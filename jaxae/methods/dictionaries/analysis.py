@@ -141,7 +141,7 @@ def _summary(means: _Means) -> dict[str, Array]:
 def dictionary_metrics(
     model: Autoencoder, x: Rows, *, target: Rows | None = None, sample_weight: Rows | None = None
 ) -> dict[str, Array]:
-    """How well a dictionary explains `x`, or a transcoder its `target`, and how it uses its latents.
+    """How well a dictionary explains `x`, or a transcoder its `target`, and with which latents.
 
     - `explained_variance`: 1 less the squared error over the variance, both summed over features.
     - `l0`: the mean number of latents that are on in a row.

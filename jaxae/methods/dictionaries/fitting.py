@@ -13,7 +13,8 @@ from jaxae.data import settings
 from jaxae.data.arrays import Data
 from jaxae.data.compilation import ONCE, jit
 from jaxae.data.sources import Rows
-from jaxae.methods.dictionaries.losses import GATES, SideBySide, Thresholded
+from jaxae.methods.dictionaries.layers import SideBySide
+from jaxae.methods.dictionaries.losses import GATES, Thresholded
 from jaxae.solvers.adam import Adam
 from jaxae.solvers.optax import as_solver
 from jaxae.training.history import Callback, History
@@ -89,9 +90,12 @@ def fit_dictionary(
             derive(seed, 1 + i), columns.x, columns.target, int(latents), int(k), kind
         )
     plain = Objective(weight_decay=None)  # type: ignore[arg-type]
-    loss = plain if kind == names.TOP_K else Thresholded(plain, kind, int(k))
-    problem = (model[0], loss) if layers is None else (model, SideBySide((loss,) * layers))
-    task = Task(derive(seed, 0), *problem, solver, source, held_out)
+    task = Task(
+        derive(seed, 0), model[0] if layers is None else model, names.loss(plain), solver, source
+    )
+    loss = plain if kind == names.TOP_K else Thresholded(plain, task.plan().steps, kind, int(k))
+    objective = loss if layers is None else SideBySide((loss,) * count)
+    task = task._replace(objective=names.loss(objective), validation=held_out)
     options = Options("dictionary", patience, callback, mesh, checkpoint, progress)
     return train(task, options._replace(model_from_data=True))  # type: ignore[return-value]
 

@@ -14,18 +14,19 @@ from flax import struct
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxae.core import outliers, penalties, seeds, selection, sparse
+from jaxae.core import penalties, seeds, selection, sparse
 from jaxae.core.activations import JumpReLU
 from jaxae.core.batch import Aux, Batch, Scales
 from jaxae.core.models import Autoencoder
 from jaxae.core.objective import Objective
-from jaxae.core.pytrees import static
+from jaxae.core.pytrees import Scalar, static
 from jaxae.core.sparse import Sparse
 
 BISECTIONS = 24
-BANDWIDTH = 0.5  # of JumpReLU's smoothed step, as a share of the typical threshold
+BANDWIDTH = 0.25  # of JumpReLU's smoothed step, as a share of the typical threshold
 NESTED = (1 / 16, 1 / 4)  # Matryoshka's inner dictionaries, as shares of the latents
 CROWDED_ROWS = 4
+EASING = 0.7  # the share of the run over which the rows' own cuts give way to the batch's
 
 # From a batch, how far each entry is above its level, and that level, to the codes.
 Gate: TypeAlias = Callable[[Batch, Array, Array], Array]
@@ -38,7 +39,7 @@ def _balanced(batch: Batch, values: Array, where: Array) -> Array:
 
 
 def _batch_top_k(batch: Batch, above: Array, level: Array) -> Array:
-    return jnp.where(above > 0, jax.nn.relu(above + stop_gradient(level)), 0)
+    return jnp.where(above > 0, jax.nn.relu(above + level), 0)
 
 
 def _jump_relu(batch: Batch, above: Array, level: Array) -> Array:
@@ -71,15 +72,20 @@ def _cut(batch: Batch, values: Array, k: int) -> Array:
         few = batch.mean((values > middle).sum(1, values.dtype)) < k * batch.weight.sum()
         return jnp.where(few, ends[0], middle), jnp.where(few, middle, ends[1])
 
-    kth = values[:, k - 1]  # it lies between the lowest and highest of these
+    kth = values[:, k - 1]  # the cut is no higher than the highest of these
     low, high = values.min(), jnp.where(batch.weight > 0, kth, -jnp.inf).max()
     return jax.lax.fori_loop(0, BISECTIONS, halved, (low, high))[0]
 
 
 class Thresholded(struct.PyTreeNode):
-    """The squared error of a dictionary whose encoder has the activation `JumpReLU`."""
+    """The squared error of a dictionary whose encoder has the activation `JumpReLU`.
+
+    A row's few largest entries are its slots, and only those are decoded. At first each row has
+    its own cut, as in top-k, so that weak latents get rows to learn from.
+    """
 
     plain: Objective
+    steps: Scalar
     kind: str = static("batch-top-k")
     k: int = static(1)
 
@@ -88,34 +94,41 @@ class Thresholded(struct.PyTreeNode):
     def __call__(
         self, model: Autoencoder, batch: Batch, pooled: object = None
     ) -> tuple[Array, Aux]:
-        batch = self.plain.tempered(batch)
-        threshold, latents = model.encoder.unit.threshold, len(model.encoder.b)
+        batch, threshold = self.plain.tempered(batch), _threshold(model)
+        threshold = threshold if self.kind == "jump-relu" else stop_gradient(threshold)
+        latents, slots = len(threshold), min(len(threshold), 3 * self.k + 16)
         x, w, b = model.encoder.operands(batch.x)
-        b, slots = b - stop_gradient(threshold), min(latents, 3 * self.k + 16)
-        scores, indices = sparse.selected(x, w, b, lambda a: selection.largest(a, slots))
-        cut = _cut(batch, stop_gradient(scores), self.k)
-        codes = Sparse(GATES[self.kind](batch, scores - cut, threshold[indices] + cut), indices)
+        lowered = x, w, b - stop_gradient(threshold)
+        scores, indices = sparse.selected(*lowered, lambda a: selection.largest(a, slots))
+        known = stop_gradient(scores)
+        cut = _cut(batch, known, self.k)
+        by_row = jnp.maximum(1 - batch.step / (EASING * self.steps), 0).astype(cut.dtype)
+        cuts = cut + by_row * (known[:, min(self.k, slots - 1), None] - cut)
+        codes = Sparse(GATES[self.kind](batch, scores - cuts, threshold[indices] + cuts), indices)
 
         def errors_of(codes: Sparse) -> Array:
             return ((model.decoder.from_sparse(codes)[1] - batch.target) ** 2).sum(1) / 2
 
         errors, usage = errors_of(codes), penalties.usage(batch, codes, latents, None)
-        gap = penalties.revival(batch, x @ w + b, b, scores, cut, usage, errors)
-        terms = {"reconstruction": batch.mean(errors), "revival": self.plain.revival * gap}
+        gap = penalties.revival(batch, x @ w + lowered[2], b - threshold, known, cut, usage, errors)
+        terms = {
+            "reconstruction": batch.mean(errors),
+            "revival": batch.now(self.plain.revival) * gap,
+        }
         if self.kind == "matryoshka":
             terms["nested"] = len(NESTED) * batch.mean(errors_of(_nested(batch, codes, latents)))
         if slots < latents:
-            terms["overflow"] = _overflow(batch, (x, w, b), scores[:, -1], cut)
-        return sum(terms.values()), Aux(terms, {"cut": cut})
+            terms["overflow"] = _overflow(batch, lowered, known[:, -1], cut)
+        return jnp.stack([*terms.values()]).sum(), Aux(terms, {"cut": cut})
 
     def finished(self, model: Autoencoder, means: dict[str, Array]) -> Autoencoder:
-        encoder, level = model.encoder, model.encoder.unit.threshold + means["cut"]
+        encoder, level = model.encoder, _threshold(model) + means["cut"]
         if self.kind == "l1":
             return model.replace(encoder=encoder.replace(b=encoder.b - level, activation="relu"))
         return model.replace(encoder=encoder.replace(activation=JumpReLU(jax.nn.relu(level))))
 
     def prepared(self, model: Autoencoder, sample: Batch) -> Self:
-        return self.replace(plain=self.plain.replace(usual=outliers.usual(sample)))
+        return self.replace(plain=self.plain.prepared(model, sample))
 
     def scales(self, model: Autoencoder, batch: Batch) -> Scales:
         return self.plain.scales(model, batch)
@@ -125,6 +138,11 @@ class Thresholded(struct.PyTreeNode):
 
     def beats_a_constant(self, model: Autoencoder, batch: Batch) -> Array:
         return self.plain.beats_a_constant(model, batch)
+
+
+def _threshold(model: Autoencoder) -> Array:
+    assert isinstance(model.encoder.unit, JumpReLU)
+    return model.encoder.unit.threshold
 
 
 def _nested(batch: Batch, codes: Sparse, latents: int) -> Sparse:
@@ -137,72 +155,8 @@ def _nested(batch: Batch, codes: Sparse, latents: int) -> Sparse:
 def _overflow(batch: Batch, operands: tuple[Array, ...], last: Array, cut: Array) -> Array:
     """The squared codes that found no slot, which would be on in use, in the most crowded rows."""
     x, w, b = operands
-    crowding = jnp.where(batch.weight > 0, stop_gradient(last), -jnp.inf)
+    crowding = jnp.where(batch.weight > 0, last, -jnp.inf)
     rows = jax.lax.top_k(crowding, min(CROWDED_ROWS, len(x)))[1]
     a = x[rows] @ w + b
-    excess = jnp.where(a < stop_gradient(last[rows, None]), jax.nn.relu(a - cut), 0)
+    excess = jnp.where(a < last[rows, None], jax.nn.relu(a - cut), 0)
     return batch.weight[rows] @ (excess**2).sum(1) / 2
-
-
-def _spread(loss: Objective | Thresholded) -> Array:
-    usual = loss.for_validation().usual
-    assert usual is not None
-    return jnp.where(usual.of_target.radius > 0, usual.of_target.radius, 1) ** 2 / 2
-
-
-class SideBySide(struct.PyTreeNode):
-    """A loss for each layer, on its own columns. Each counts in units of its own spread.
-
-    The model is a dict of dictionaries, by layer; once finished, they are on a leading axis.
-    """
-
-    losses: tuple[Objective | Thresholded, ...]
-
-    ignores_padding = True
-
-    def _each(
-        self, model: Autoencoder, batch: Batch
-    ) -> list[tuple[Objective | Thresholded, Autoencoder, Batch]]:
-        xs = jnp.split(batch.x, len(self.losses), 1)
-        targets = xs if batch.target is batch.x else jnp.split(batch.target, len(xs), 1)
-        return [
-            (loss, model[i], batch.replace(x=xs[i], target=targets[i]))
-            for i, loss in enumerate(self.losses)
-        ]
-
-    def __call__(
-        self, model: Autoencoder, batch: Batch, pooled: list[object] | None = None
-    ) -> tuple[Array, Aux]:
-        total, metrics, found = 0.0, {}, []
-        for i, (loss, part, rows) in enumerate(self._each(model, batch)):
-            value, aux = loss(part, rows, pooled and pooled[i])
-            total += value / _spread(loss)
-            named = {"reconstruction": aux.terms["reconstruction"], **aux.metrics}
-            metrics |= {f"{name} {i}": number for name, number in named.items()}
-            found.append(aux.pooled)
-        return total, Aux(metrics=metrics, pooled=found)
-
-    def finished(self, model: dict[int, Autoencoder], means: dict[str, Array]) -> Autoencoder:
-        parts = [
-            loss.finished(model[i], {"cut": means[f"cut {i}"]})
-            if isinstance(loss, Thresholded)
-            else model[i]
-            for i, loss in enumerate(self.losses)
-        ]
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts)
-
-    def prepared(self, model: Autoencoder, sample: Batch) -> Self:
-        each = self._each(model, sample)
-        return self.replace(losses=tuple(loss.prepared(*problem) for loss, *problem in each))
-
-    def scales(self, model: Autoencoder, batch: Batch) -> Scales:
-        for loss, *problem in self._each(model, batch):
-            loss.scales(*problem)  # shows the solver each encoder's inputs
-        return Scales(len(self.losses))
-
-    def for_validation(self) -> Self:
-        return self.replace(losses=tuple(loss.for_validation() for loss in self.losses))
-
-    def beats_a_constant(self, model: Autoencoder, batch: Batch) -> Array:
-        each = self._each(model, batch)
-        return jnp.array([loss.beats_a_constant(*problem) for loss, *problem in each]).all()

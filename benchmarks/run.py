@@ -111,6 +111,11 @@ def memory():
     case("jaxae.many_fits")
 
 
+def dictionary_memory():
+    short, long = (case("jaxae.dictionary_memory", arrays=arrays) for arrays in (32, 320))
+    ratio("peak memory, with ten times the tokens", long["peak_MB"], short["peak_MB"])
+
+
 def streaming():
     held, mapped = (case("jaxae.streaming", mapped=mapped) for mapped in (False, True))
     for figure in ("fit_s", "predict_s"):
@@ -157,13 +162,10 @@ def against():
                 ratio(figure, *np.median([[run[figure] for run in pair] for pair in runs], 0))
 
 
-PARTS = (
-    [against]
-    if args.against
-    else [textbook, scipy, epochs, inference, memory, streaming, open_core, sweep, wide, estimators]
-)
+PARTS = [textbook, scipy, epochs, inference, memory, dictionary_memory, streaming, open_core]
+PARTS += [sweep, wide, estimators]
 with folder:
-    for part in PARTS:
+    for part in [against] if args.against else PARTS:
         if part.__name__ in (args.only or [part.__name__]):
             print(f"\n== {part.__name__}", flush=True)
             part()

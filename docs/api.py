@@ -42,7 +42,9 @@ INTRODUCTIONS = {
 def parameter_text(parameter):
     name, default = parameter.name, parameter.default
     if default is parameter.empty:
-        return f"**{name}" if parameter.kind == parameter.VAR_KEYWORD else name
+        return {parameter.VAR_KEYWORD: "**", parameter.VAR_POSITIONAL: "*"}.get(
+            parameter.kind, ""
+        ) + name
     if inspect.isfunction(default):
         return f"{name}=identity"
     is_record = dataclasses.is_dataclass(default)
@@ -62,7 +64,7 @@ def entry(name):
         parameters = [p for p in signature.parameters.values() if p.name != "self"]
         texts = [parameter_text(p) for p in parameters]
         keywords = [i for i, p in enumerate(parameters) if p.kind == p.KEYWORD_ONLY]
-        if keywords:
+        if keywords and all(p.kind != p.VAR_POSITIONAL for p in parameters):
             texts.insert(keywords[0], "*")
         call = f"{name}({', '.join(texts)})"
     return f"### {name}\n\n`{call}`\n\n{inspect.getdoc(value)}"

@@ -2,6 +2,7 @@ import importlib.util
 import json
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -96,6 +97,12 @@ def test_a_round_trip(tmp_path, unit, format):
     model = dictionary(unit)
     jaxae.save_dictionary(tmp_path / "new", model, format)
     assert_close(jaxae.load_dictionary(tmp_path / "new"), model)
+
+
+def test_float64_stays_so(tmp_path, float64):
+    model = jax.tree.map(lambda a: a + np.float64(1e9), dictionary())
+    jaxae.save_dictionary(tmp_path, model, metadata={"layer": np.int64(3)})
+    assert_close(jaxae.load_dictionary(tmp_path), model, 0)
 
 
 def edit(folder, config=None, tensors=None):

@@ -128,8 +128,9 @@ class Autoencoder(struct.PyTreeNode):
     def __getitem__(self, index: int) -> Self:
         if self.encoder.b.ndim == 1:
             raise TypeError("this is one Autoencoder, with no leading axis to index")
-        position = range(len(self.encoder.b))[index]  # JAX would clamp an index out of range
-        return jax.tree.map(lambda leaf: leaf[position], self)
+        if not -len(self.encoder.b) <= index < len(self.encoder.b):  # JAX would clamp it
+            raise IndexError(f"there are {len(self.encoder.b)} models here, so no model[{index}]")
+        return jax.tree.map(lambda leaf: leaf[index], self)
 
 
 class Classifier(struct.PyTreeNode):

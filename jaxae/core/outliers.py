@@ -4,13 +4,14 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxae.core import seeds
 from jaxae.core.batch import Batch
 
-USUAL_SHARE, HUGE = 0.9, 3.0
+USUAL_SHARE, HUGE = 0.75, 4.0
 
 
 class Ball(struct.PyTreeNode):
-    """Nine rows in ten are within `radius` of `centre`. A row three times as far is huge."""
+    """Of distinct rows, three in four are within `radius` of `centre`. Four times that is huge."""
 
     centre: Array
     radius: Array
@@ -30,14 +31,28 @@ def _distances(x: Array, centre: Array) -> Array:
     return jnp.sqrt(jnp.nansum((x - centre) ** 2, -1))
 
 
+def repeats(x: Array) -> Array:
+    """Which rows equal an earlier one, by a hash of their bits."""
+    bits = x.astype(jnp.float32).view(jnp.uint32)
+    marks = seeds.derive(bits, jnp.arange(x.shape[1])).sum(1, jnp.uint32)
+    order = jnp.argsort(marks)
+    return jnp.zeros(len(x), bool).at[order[1:]].set(jnp.diff(marks[order]) == 0)
+
+
 def ball(x: Array) -> Ball:
-    """For a sample. Missing entries are left out."""
-    weight = jnp.ones(len(x), x.dtype)
-    for _ in range(3):  # huge rows drag the first mean, but still stand out from it
-        centre = weight @ jnp.nan_to_num(x) / jnp.maximum(weight @ ~jnp.isnan(x), 1e-30)
-        radius = jnp.sort(_distances(x, centre))[int(USUAL_SHARE * len(x))]
-        weight = (Ball(centre, radius).weights(x) == 1).astype(x.dtype)
-    return Ball(centre, radius)
+    """For a sample. Missing entries are left out, and padding does not shrink the radius."""
+    repeated, filled, seen = repeats(x), jnp.nan_to_num(x), (~jnp.isnan(x)).astype(x.dtype)
+    rank = (USUAL_SHARE * (~repeated).sum()).astype(int)
+
+    def around(rows: Array) -> tuple[Ball, Array]:
+        weight = rows.astype(x.dtype)
+        centre = weight @ filled / jnp.maximum(weight @ seen, 1)
+        distances = _distances(x, centre)
+        return Ball(centre, jnp.sort(jnp.where(repeated, jnp.inf, distances))[rank]), distances
+
+    first, distances = around(~repeated)  # huge rows drag this centre, but stay the furthest
+    second, distances = around(~repeated & (distances <= first.radius))
+    return around(distances <= HUGE * second.radius)[0]
 
 
 class Usual(struct.PyTreeNode):

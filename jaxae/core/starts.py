@@ -89,7 +89,7 @@ def dictionary(
     rows = ball.shrunk(x)
     whitening, half = whitenings(rows, (0.5, 0.25))
     white = jnp.dot(rows, whitening)
-    chosen, blur = _distinct_rows(seed, white, latents)
+    chosen, blur = _distinct_rows(seed, white, outliers.repeats(x), latents)
 
     def directions(rows: Array, turn: int) -> Array:
         """A row that is taken twice, or is all zero, gets a direction of its own from the noise."""
@@ -124,13 +124,9 @@ def _unit_rows(rows: Array) -> Array:
     return rows / (jnp.linalg.norm(rows, axis=1, keepdims=True) + 1e-12)
 
 
-def _distinct_rows(seed: Array, white: Array, count: int) -> tuple[Array, Array]:
+def _distinct_rows(seed: Array, white: Array, repeats: Array, count: int) -> tuple[Array, Array]:
     """Draws rows, unusual ones sooner and repeats last, and says how much to blur each."""
     white /= jnp.abs(white).max() + jnp.finfo(white.dtype).tiny
-    marks = white @ seeds.normal(seeds.derive(seed, 0), white.shape[1])
-    order = jnp.argsort(marks)
-    same = jnp.diff(marks[order], prepend=-jnp.inf) <= 1e-6 * jnp.abs(marks[order])
-    repeats = jnp.zeros(len(white), bool).at[order].set(same)
     waits = -jnp.log(seeds.uniform(seeds.derive(seed, 1), len(white)))
     waits /= (white**2).sum(1) ** 2 + 1e-20
     turns = jnp.arange(count)

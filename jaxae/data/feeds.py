@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from jaxae.data import arrays, chunks
 from jaxae.data.arrays import Axes, Data
+from jaxae.data.compilation import is_tracer
 from jaxae.data.examples import Examples
 from jaxae.data.tables import Table
 
@@ -21,6 +22,7 @@ Item: TypeAlias = Part | Sequence[Part]  # x, or (x, target), or (x, target, wei
 Check: TypeAlias = Callable[..., Table]  # `tables.checked`, with a trainer's options
 
 PIECE_BYTES = 2**18  # a list's shards are read in pieces this large, in random order
+TRACED = "a stream cannot be read under jit, vmap or sweep; pass an array"
 
 
 def is_path(value: object) -> bool:
@@ -44,6 +46,8 @@ def parts(item: Item, name: str) -> list[Data | None]:
 
 
 def _array(part: object, name: str) -> Data:
+    if is_tracer(part):
+        raise ValueError(TRACED)
     if not is_path(part):
         return np.asanyarray(arrays.array(part, name))
     try:

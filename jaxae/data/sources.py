@@ -45,6 +45,7 @@ def opened(
     """A user's data, checked now if it is an array, and as it is read if it is a stream."""
     if isinstance(x, Table | StreamSource):
         return x
+    x = [x] if feeds.is_path(x) else x  # type: ignore[list-item]
     check = functools.partial(tables.checked, gaps=gaps, target_name=target_name)
     source: Source
     if is_stream(x):

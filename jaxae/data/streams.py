@@ -103,7 +103,7 @@ class StreamSource:
 
     def reader(self, layout: Layout) -> "StreamReader":
         if layout.traced:
-            raise ValueError("a stream cannot be read under jit, vmap or sweep; pass an array")
+            raise ValueError(feeds.TRACED)
         return StreamReader(self, layout)
 
 

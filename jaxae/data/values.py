@@ -29,11 +29,13 @@ def value_range(
             return low, high
     low, high = np.inf, -np.inf
     lowest, highest = (np.fmin, np.fmax) if gaps else (np.minimum, np.maximum)
-    for start, part in chunks.slices(x):
+    for start, given in chunks.slices(x):
+        # NumPy compares 16-bit floats slowly.
+        part = arrays.floats(given) if given.dtype.itemsize == 2 else given
         low = lowest(low, float(lowest.reduce(part, None)))
         high = highest(high, float(highest.reduce(part, None)))
         if not (low >= -_FLOAT32_MAX and high <= _FLOAT32_MAX):
-            raise _bad_entry(part, name, gaps, columns, start)
+            raise _bad_entry(given, name, gaps, columns, start)
     return float(low), float(high)
 
 

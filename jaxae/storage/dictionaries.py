@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeAlias, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.flax
@@ -16,6 +17,7 @@ from jax import Array
 from jaxae.core import activations, models, names
 from jaxae.core.activations import Activation, JumpReLU, TopK
 from jaxae.core.models import Autoencoder, Dense
+from jaxae.core.pytrees import float_type
 from jaxae.data import files, networks
 from jaxae.data.arrays import Data
 from jaxae.data.files import Json
@@ -53,7 +55,9 @@ def save_dictionary(
         raise ValueError("sparsify's format has no metadata; leave it out")
     else:
         config, tensors = _to_sparsify(encoder, decoder, transcoder)
-    folder, text = Path(folder).expanduser(), json.dumps(config, indent=2)
+    dtype = np.promote_types(float_type(model), np.float32)
+    config |= {"dtype": dtype.name} if format == "saelens" else {}
+    folder, text = Path(folder).expanduser(), json.dumps(config, indent=2, default=_plain)
     others = [name for name in WEIGHTS.values() if name != WEIGHTS[format]]
     if (folder / CONFIG).exists() and (
         not (folder / WEIGHTS[format]).exists() or any((folder / n).exists() for n in others)
@@ -61,9 +65,15 @@ def save_dictionary(
         raise ValueError(f"{folder} has a {CONFIG} that is not this format's; use another folder")
     if folder.is_file():
         raise ValueError(f"{folder} is a file; save_dictionary writes a folder")
-    stored = {name: np.asarray(a, np.float32, order="C") for name, a in tensors.items()}
+    stored = {name: np.asarray(a, dtype, order="C") for name, a in tensors.items()}
     files.replace(folder / WEIGHTS[format], safetensors.numpy.save(stored))
     files.replace(folder / CONFIG, text.encode())
+
+
+def _plain(value: object) -> object:
+    if not isinstance(value, np.generic | np.ndarray | jax.Array):
+        raise ValueError(f"metadata must be fit for JSON, but holds a {type(value).__name__}")
+    return value.tolist()
 
 
 def _layers(model: Autoencoder) -> tuple[Dense, Dense]:
@@ -92,7 +102,6 @@ def _to_saelens(
     config: Config = {
         "d_in": len(encoder.w),
         "d_sae": len(encoder.b),
-        "dtype": "float32",
         "device": "cpu",
         "apply_b_dec_to_input": False,
         "normalize_activations": "none",
@@ -134,7 +143,7 @@ def _to_sparsify(encoder: Dense, decoder: Dense, transcoder: bool) -> tuple[Conf
 
 
 def load_dictionary(folder: str | os.PathLike[str]) -> Autoencoder:
-    """Reads a folder that SAELens, sparsify or `save_dictionary` wrote, as a float32 model.
+    """Reads a folder that SAELens, sparsify or `save_dictionary` wrote.
 
     It gives the same codes and outputs as they do. A setting that would not is refused by name.
     """
@@ -151,13 +160,14 @@ def load_dictionary(folder: str | os.PathLike[str]) -> Autoencoder:
         stored = safetensors.flax.load_file(folder / WEIGHTS[found[0]])
         tensors: Tensors = {name: np.asarray(array, float) for name, array in stored.items()}
         model = (_from_saelens if found == ["saelens"] else _from_sparsify)(config, tensors)
+        dtype = jnp.result_type(np.float32, *stored.values())
         if tensors:
             raise ValueError(f"jaxae has no place for its tensor {min(tensors)}")
     except KeyError as error:
         raise ValueError(f"cannot load {folder}: it has no {error}") from None
     except (safetensors.SafetensorError, ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"cannot load {folder}: {error}") from None
-    return model
+    return jax.tree.map(lambda a: a.astype(dtype), model)
 
 
 def _require(config: Config, **allowed: tuple[Json, ...]) -> None:
@@ -212,7 +222,7 @@ def _from_sparsify(config: Config, tensors: Tensors) -> Autoencoder:
 
 
 def _placed(array: Data) -> Array:
-    return jax.device_put(np.asarray(array, np.float32, order="C"))
+    return jax.device_put(np.asarray(array, order="C"))
 
 
 def _dense(w: Data, b: Data, activation: str | Activation, k: int | None = None) -> Dense:

@@ -62,11 +62,11 @@ class Needs(NamedTuple):
         ):
             wanted = "a pair, (x, y)" if self.classes else "x or (x, target)"
             raise ValueError(f"validation must be {wanted}, with any weights as a third entry")
-        # Held-out rows that were scaled by the training rows' range may fall somewhat outside it.
-        source = self._replace(slack=1.0).opened(*parts, name="validation x")  # type: ignore[misc]
+        source = self._replace(output=None).opened(*parts, name="validation x")  # type: ignore[misc]
         if like and like.head.examples.target is not None and source.head.examples.target is None:
             raise ValueError("x has a target, so validation must be a tuple, (x, target)")
-        return source.repeatable()
+        # Held-out rows that were scaled by the training rows' range may fall somewhat outside it.
+        return self._replace(slack=1.0).opened(source, name="validation x").repeatable()
 
     def _with_targets(self, name: str, label: str, table: Table) -> Table:
         target = table.examples.target

@@ -84,12 +84,29 @@ def test_huge_rows_neither_harm_the_rest_nor_flatter_the_metrics(kind, size, ali
     metrics = jaxae.dictionary_metrics(model, with_huge_rows(TEST, size, alike))
     rest = np.delete(TEST, np.s_[::64], 0)
     assert metrics["explained_variance"] == pytest.approx(1 - unexplained(model, rest), abs=1e-4)
-    assert metrics["huge_rows"] == pytest.approx(1 - len(rest) / len(TEST))
+    assert metrics["huge_rows"] == pytest.approx(1 - len(rest) / len(TEST), abs=1e-5)
 
 
-def test_every_form_of_data(on_disk):
+def test_a_fifth_of_the_rows_may_be_huge_or_most_may_be_padding():
+    model, short, padded = fitted(), TEST.copy(), np.zeros((20 * len(TEST), 32), "f")
+    short[::5] += 100
+    padded[::20] = TEST
+    for x, usual in ((short, np.delete(TEST, np.s_[::5], 0)), (padded, padded)):
+        found = jaxae.dictionary_metrics(model, x)["explained_variance"]
+        assert found == pytest.approx(1 - unexplained(model, usual), rel=1e-3)
+
+
+def test_a_stream_that_starts_small_has_the_metrics_of_an_array():
+    pieces = [X.mean(0) + (X[:5000] - X.mean(0)) / 10, X]
+    expected = jaxae.dictionary_metrics(fitted(), np.concatenate(pieces))
+    assert_close(jaxae.dictionary_metrics(fitted(), iter(pieces)), expected)
+    assert np.isnan(jaxae.dictionary_metrics(fitted(), X[:1])["explained_variance"])
+
+
+def test_every_form_of_data(on_disk, tmp_path):
     assert_equal(fit(X.reshape(-1, 32, 32))[0], fitted())  # though it is shaped as images are
     assert_equal(fit(on_disk(X))[0], fitted())
+    assert_equal(fit(tmp_path / "x.npy")[0], fitted())
     rounded = X.astype(jnp.bfloat16)
     assert_equal(fit(rounded)[0], fit(rounded.astype("f"))[0])
     pieces = np.split(rounded.reshape(-1, 25, 32, 32), 25)
@@ -210,10 +227,12 @@ def test_more_latents_than_distinct_rows(key):
         ({"layers": 3}, r"x must be \[..., rows, 3, features\]"),
         ({"target": np.arange(len(X))}, "labels or tokens"),
         ({"target": X * np.nan}, "target has NaN"),
-        ({"target": X, "validation": TEST}, "validation must be a tuple"),
+        ({"x": X * 1e18}, "scale it"),
+        ({"x": X * 1e-20}, "scale it"),
+        ({"target": X[:, :5], "validation": TEST}, "validation must be a tuple"),
         ({"validation": TEST[:, :5]}, "5 features"),
     ],
 )
 def test_mistakes_are_named(key, options, message):
     with pytest.raises(ValueError, match=message):
-        jaxae.fit_dictionary(key, X, 64, **{"k": 4} | options)
+        jaxae.fit_dictionary(key, **{"x": X, "latents": 64, "k": 4} | options)

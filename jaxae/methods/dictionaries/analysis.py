@@ -93,9 +93,9 @@ def _joined(parts: list[Sparse]) -> Sparse:
 
 
 class _Means(NamedTuple):
-    """Over all rows, with zero for the huge ones in all but `huge`."""
+    """Each is [2, ...]: over all the rows, and over them with zero for the huge ones."""
 
-    huge: Array
+    counted: Array
     error: Array
     offset: Array  # of the targets, from a centre near their mean
     square: Array  # likewise
@@ -106,17 +106,16 @@ class _Means(NamedTuple):
 def _means(fitted: tuple[Autoencoder, Usual], chunk: Examples) -> _Means:
     model, usual = fitted
     batch = _batch(model, chunk)
-    is_usual = usual.weights(batch) == 1
-    huge, batch = batch.mean(~is_usual), batch.replace(weight=batch.weight * is_usual)
     (encoder,), (decoder,) = models.encoders(model), models.decoders(model)
     if isinstance(encoder.unit, TopK):
         codes = _largest(model, batch.x, encoder.unit.k)
         z, h = decoder.from_sparse(codes)[1], codes.dense(len(encoder.b))
     else:
         z = decoder(h := encoder(batch.x))
-    offset = batch.target - usual.of_target.centre
-    squares = (batch.mean((a**2).sum(1)) for a in (z - batch.target, offset))
-    return _Means(huge, next(squares), batch.mean(offset), next(squares), batch.mean(h != 0))
+    offset, errors = batch.target - usual.of_target.centre, ((z - batch.target) ** 2).sum(1)
+    weights = jnp.stack([batch.weight, batch.weight * (usual.weights(batch) == 1)])
+    by_row = jnp.ones_like(errors), errors, offset, (offset**2).sum(1), h != 0
+    return _Means(*(weights @ values for values in by_row))
 
 
 @jit(ONCE)
@@ -127,14 +126,18 @@ def _usual(model: Autoencoder, sample: Examples) -> Usual:
 
 @jit(ONCE)
 def _summary(means: _Means) -> dict[str, Array]:
-    _, error, offset, square, frequencies = (mean / (1 - means.huge) for mean in means)
+    # So many are not a few: a stream's first rows were unlike the rest.
+    usual_share = means.counted[1] / means.counted[0]
+    which = (usual_share >= outliers.USUAL_SHARE).astype(int)
+    _, error, offset, square, frequencies = (mean[which] / means.counted[which] for mean in means)
+    variance = square - (offset**2).sum()
     return {
-        "explained_variance": 1 - error / (square - (offset**2).sum()),
+        "explained_variance": jnp.where(variance > 1e-5 * square, 1 - error / variance, jnp.nan),
         "l0": frequencies.sum(),
         "dead": (frequencies == 0).mean(),
         "dense": (frequencies > DENSE).mean(),
         "frequencies": frequencies,
-        "huge_rows": means.huge,
+        "huge_rows": which * (1 - usual_share),
     }
 
 
@@ -148,7 +151,8 @@ def dictionary_metrics(
     - `frequencies`: [latents], the share of the rows in which each is on.
     - `dead`, `dense`: the share of the latents that are on in no row, and in over a tenth of them.
     - `huge_rows`: the share of the rows that the figures above leave out, since they would swamp
-      the variance. They are over three times as far from the centre as nine rows in ten.
+      the variance. They are over four times as far from the centre as three distinct rows in four,
+      and at most a quarter of the rows. A stream's first 4,096 rows set that distance.
     """
     features, decoder = _features(model), models.decoders(model)[0]
     needs = Needs(features, output=Output(decoder.unit, decoder.w.shape[1]))

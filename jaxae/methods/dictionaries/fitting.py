@@ -11,8 +11,9 @@ from jaxae.core.objective import Objective
 from jaxae.core.seeds import derive, seed_of
 from jaxae.data import settings
 from jaxae.data.arrays import Data
-from jaxae.data.compilation import ONCE, jit
+from jaxae.data.compilation import ONCE, jit, required
 from jaxae.data.sources import Rows
+from jaxae.data.tables import Table
 from jaxae.methods.dictionaries.layers import SideBySide
 from jaxae.methods.dictionaries.losses import GATES, Thresholded
 from jaxae.solvers.adam import Adam
@@ -23,6 +24,8 @@ from jaxae.training.objectives import Needs, Output, Validation
 from jaxae.training.run import Options, train
 from jaxae.training.starting import Task
 from jaxae.training.trainers import AnySolver, Devices, Folder
+
+LARGEST = 1e15
 
 
 def fit_dictionary(
@@ -45,10 +48,10 @@ def fit_dictionary(
 ) -> tuple[Autoencoder, History]:
     """A sparse dictionary of `latents` unit directions, of which a row uses `k`.
 
-    `x` is [..., features] in any units: an array, a memmap, or a stream of arrays. Give a generator
-    the length of the run, as `Adam(steps=..., batch_size=...)`. With a `target`, or a stream of
-    `(x, target)`, the result is a transcoder. Mask padding with a `sample_weight` of 0. A few huge
-    rows count as usual ones. The other keywords are those of `fit`.
+    `x` is [..., features] in units from 1e-15 to 1e15: an array, a memmap, or a stream. Give a
+    generator the length of the run, as `Adam(steps=..., batch_size=...)`. With a `target`, or a
+    stream of `(x, target)`, the result is a transcoder. Mask padding with a `sample_weight` of 0.
+    A few huge rows count as usual ones. The other keywords are those of `fit`.
 
     | `kind` | A row has | The encoder's activation |
     |---|---|---|
@@ -81,6 +84,7 @@ def fit_dictionary(
     source, held_out = needs.opened(source), needs.validation(validation, like=source)
     source = source.repeatable() if solver.counts_epochs else source
 
+    source = source.then(_within_reach)
     size, count = dictionary_rows(latents), layers or 1
     sample = source.leading(size).sample(size)
     model = {}
@@ -98,6 +102,17 @@ def fit_dictionary(
     task = task._replace(objective=names.loss(objective), validation=held_out)
     options = Options("dictionary", patience, callback, mesh, checkpoint, progress)
     return train(task, options._replace(model_from_data=True))  # type: ignore[return-value]
+
+
+def _within_reach(table: Table) -> Table:
+    low, high = table.value_range
+    size = jnp.maximum(-low, high) if isinstance(low, jax.Array) else max(-low, high)
+    value_range = required(
+        (size <= LARGEST) & ((size >= 1 / LARGEST) | (size == 0)),
+        table.value_range,
+        lambda: f"x reaches {size:.3g}, but its squares must fit float32; scale it nearer to 1",
+    )
+    return table.replace(value_range=value_range)
 
 
 @jit(ONCE, static=(3, 4, 5))

@@ -118,7 +118,7 @@ class Thresholded(struct.PyTreeNode):
         if self.kind == "matryoshka":
             terms["nested"] = len(NESTED) * batch.mean(errors_of(_nested(batch, codes, latents)))
         if slots < latents:
-            terms["overflow"] = _overflow(batch, lowered, known[:, -1], cut)
+            terms["overflow"] = _overflow(batch, lowered, known, cut)
         return jnp.stack([*terms.values()]).sum(), Aux(terms, {"cut": cut})
 
     def finished(self, model: Autoencoder, means: dict[str, Array]) -> Autoencoder:
@@ -152,11 +152,14 @@ def _nested(batch: Batch, codes: Sparse, latents: int) -> Sparse:
     return codes._replace(values=codes.values * kept)
 
 
-def _overflow(batch: Batch, operands: tuple[Array, ...], last: Array, cut: Array) -> Array:
-    """The squared codes that found no slot, which would be on in use, in the most crowded rows."""
-    x, w, b = operands
-    crowding = jnp.where(batch.weight > 0, last, -jnp.inf)
-    rows = jax.lax.top_k(crowding, min(CROWDED_ROWS, len(x)))[1]
-    a = x[rows] @ w + b
-    excess = jnp.where(a < last[rows, None], jax.nn.relu(a - cut), 0)
+def _overflow(batch: Batch, operands: tuple[Array, ...], scores: Array, cut: Array) -> Array:
+    """In the most crowded rows, the squares of the next entries, which would be on in use."""
+    (x, w, b), slots = operands, scores.shape[1]
+    crowding = jnp.where(batch.weight > 0, scores[:, -1], -jnp.inf)
+    rows = selection.exactly_largest(crowding, min(CROWDED_ROWS, len(x)))
+
+    def following(a: Array) -> Array:
+        return selection.exactly_largest(a, min(2 * slots, len(b)))[:, slots:]
+
+    excess = jax.nn.relu(sparse.selected(x[rows], w, b, following).values - cut)
     return batch.weight[rows] @ (excess**2).sum(1) / 2

@@ -69,7 +69,7 @@ def ours(problem, steps):
 def theirs(problem, trainer, rate, **options):
     with tempfile.TemporaryDirectory() as folder:
         seconds = trainer(problem.x, folder, *problem[2:], rate, **options)
-        name = f"{trainer.__name__}, rate {rate:.2g} {options or ''}".strip()
+        name = f"{trainer.__name__}, rate {rate or 'default'} {options or ''}".strip()
         return scored(name, jaxae.load_dictionary(folder), seconds, problem)
 
 
@@ -85,7 +85,9 @@ def tuned(problem, trainer, rate, **options):
 def best_peers(problem, rates):
     """sparsify's AuxK is slow on a CPU, so it is tried at the best rate, and kept if it helps."""
     rate, plain = tuned(problem, peers.sparsify, rates[0], auxk=0)
-    sparsify = max(plain, theirs(problem, peers.sparsify, rate), key=lambda run: run.explained)
+    revived = theirs(problem, peers.sparsify, rate)
+    default = theirs(problem, peers.sparsify, None, optimizer="signum", auxk=0)
+    sparsify = max(plain, revived, default, key=lambda run: run.explained)
     return [sparsify, tuned(problem, peers.saelens, rates[1])[1]]
 
 

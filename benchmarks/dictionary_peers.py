@@ -67,7 +67,7 @@ def sparsify(x, folder, latents, k, batch, steps, rate, optimizer="adam", auxk=1
 
 
 @quiet()
-def saelens(x, folder, latents, k, batch, steps, rate, scaling="expected_average_only_in"):
+def saelens(x, folder, latents, k, batch, steps, rate):
     from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
     from sae_lens.config import SAETrainerConfig
     from sae_lens.training.sae_trainer import SAETrainer
@@ -83,11 +83,12 @@ def saelens(x, folder, latents, k, batch, steps, rate, scaling="expected_average
         n_batches_for_norm_estimate=(extra := max(1, 8192 // batch)),
     )
     sae = TopKTrainingSAE(
-        TopKTrainingSAEConfig(x.shape[1], latents, k=k, normalize_activations=scaling)
+        TopKTrainingSAEConfig(
+            x.shape[1], latents, k=k, normalize_activations="expected_average_only_in"
+        )
     )
     rows = torch.from_numpy(x)
-    if scaling != "covariance_whitening":  # which centres the rows itself
-        sae.b_dec.data = rows[:8192].mean(0) * x.shape[1] ** 0.5 / rows[:8192].norm(dim=1).mean()
+    sae.b_dec.data = rows[:8192].mean(0) * x.shape[1] ** 0.5 / rows[:8192].norm(dim=1).mean()
     data = (rows[ids] for ids in batches(len(x), batch, steps + extra))
     seconds = timed(SAETrainer(config, sae, data).fit)[1]
     sae.save_inference_model(folder)

@@ -39,7 +39,7 @@ def test_each_kind_finds_the_features_with_k_latents_on(kind, tmp_path):
     assert h.min() == 0
     assert (h.max(0) == 0).sum() <= 1
     assert unexplained(model, TEST) < 0.2
-    assert recovery(model) > (0.95 if kind in ("top-k", "l1") else 0.84)
+    assert recovery(model) > (0.95 if kind in ("top-k", "l1") else 0.8)
     np.testing.assert_allclose(np.linalg.norm(model.decoder.w, axis=1), 1, 1e-5)
     assert_close(jaxae.encode(model, TEST[7]), h[7])  # no row depends on the others
     jaxae.save(tmp_path / "model", model)

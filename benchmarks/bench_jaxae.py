@@ -125,15 +125,15 @@ def dictionary_memory(data, arrays):
     """Of a generator of [16, 128, 768] arrays."""
     x = tools.low_rank(8 * 2048, 64 if data.quick else 768).reshape(8, 16, 128, -1)
 
-    def stages(arrays):
-        def stream():
-            return (x[i % len(x)].copy() for i in range(arrays))
+    def stream():
+        return (x[i % len(x)].copy() for i in range(arrays))
 
+    def stages():
         solver = Adam(steps=8 * arrays, batch_size=256)
         model, _ = jaxae.fit_dictionary(KEY, stream(), 4 * x.shape[-1], k=32, solver=solver)
         return jaxae.dictionary_metrics(model, stream()), jaxae.top_examples(model, stream())
 
-    return {"tokens": 2048 * arrays, "seconds": timed(lambda: stages(arrays))[1]}
+    return {"tokens": 2048 * arrays, "seconds": timed(stages)[1]}
 
 
 def many_fits(data):

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxae.core import selection
+from jaxae.core import selection, sparse
 from jaxae.core.pytrees import static
-from jaxae.core.sparse import Sparse
 
 UNBOUNDED = (-math.inf, math.inf)
 
@@ -56,8 +55,7 @@ class TopK(struct.PyTreeNode):
         return selection.largest(a, self.k)
 
     def __call__(self, a: Array) -> Array:
-        indices = selection.exactly_largest(a, self.k)
-        return Sparse(selection.at(a, indices), indices).rectified().dense(a.shape[-1])
+        return sparse.top(a, self.k).rectified().dense(a.shape[-1])
 
 
 class JumpReLU(struct.PyTreeNode):

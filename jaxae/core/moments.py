@@ -1,4 +1,4 @@
-"""The centre, spread and covariance of a sample's columns."""
+"""The centre, spread and covariance of a sample's columns, and the norms of its rows."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxae.core import activations
 from jaxae.core.activations import Activation
+from jaxae.core.pytrees import Scalar
 
 RIDGE = 0.1
 WIDEST_COVARIANCE = 4096  # past this, a sample says little of it, and at great cost
@@ -37,12 +38,24 @@ def aimed_at(output: Activation, target: Array) -> tuple[Array, Array]:
     return centre, moments(jnp.where(jnp.isinf(a), jnp.nan, a))[1]
 
 
+def at_most_one(x: Array) -> Array:
+    """Scaled so that its squares neither overflow nor vanish."""
+    return x / (jnp.abs(x).max() + jnp.finfo(x.dtype).tiny)
+
+
+def row_norms(rows: Array) -> Array:
+    return jnp.sqrt((rows * rows).sum(-1, keepdims=True))
+
+
+def with_norms(rows: Array, norms: Scalar) -> Array:
+    return rows * (norms / jnp.maximum(row_norms(rows), 1e-30))
+
+
 def whitenings(centred: Array, powers: Sequence[float]) -> list[Array]:
     """(Σ / its mean eigenvalue + 0.1)^−p for each power p. For very wide rows, the scalar 1."""
     if centred.shape[1] > WIDEST_COVARIANCE:
         return [jnp.ones((), centred.dtype) for _ in powers]
-    x = centred.astype(jnp.promote_types(centred.dtype, jnp.float32))
-    x /= jnp.abs(x).max() + jnp.finfo(x.dtype).tiny
+    x = at_most_one(centred.astype(jnp.promote_types(centred.dtype, jnp.float32)))
     variances, axes = jnp.linalg.eigh(x.T @ x, symmetrize_input=False)
     relative = variances.clip(0) / jnp.maximum(variances.mean(), 1e-9) + RIDGE
     return [((axes * relative**-power) @ axes.T).astype(centred.dtype) for power in powers]

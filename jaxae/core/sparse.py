@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxae.core.selection import at
+from jaxae.core.selection import at, exactly_largest
 
 # Below so many units for each one kept, or so many weights, dense products are quicker.
 LEAST_WIDTH, LEAST_WEIGHTS = 24, 2**17
-PIECE = 32  # rows, or slots
+PIECE = 32  # rows
 
 
 class Sparse(NamedTuple):
@@ -36,6 +36,12 @@ class Sparse(NamedTuple):
 
     def rectified(self) -> "Sparse":
         return self._replace(values=jax.nn.relu(self.values))
+
+
+def top(a: Array, k: int) -> Sparse:
+    """Each row's `k` largest entries, in order."""
+    indices = exactly_largest(a, k)
+    return Sparse(at(a, indices), indices)
 
 
 def product(codes: Sparse, w: Array) -> Array:

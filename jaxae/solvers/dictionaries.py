@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxae.core import models, outliers
 from jaxae.core.models import Dense
-from jaxae.core.moments import whitenings
+from jaxae.core.moments import row_norms, whitenings, with_norms
 from jaxae.core.pytrees import completed, learnt
 from jaxae.solvers.adam import Adam, Descent
 from jaxae.solvers.coordinates import Coordinates
@@ -30,14 +30,6 @@ THRESHOLD_GAIN = 0.05  # or the thresholds outrun revival
 ENCODER_FOLLOWS, DECODER_FOLLOWS = 0.5, 0.3  # each takes this much of the other's step too
 MOMENTUM, SECOND_MOMENTUM = 0.6, 0.9
 USUAL_STEPS, SLOWING = 300, 0.25  # a longer run's rate falls with this power of its length
-
-
-def _norms(rows: Array) -> Array:
-    return jnp.sqrt((rows * rows).sum(-1, keepdims=True))
-
-
-def _with_norms(rows: Array, norms: Array) -> Array:
-    return rows * (norms / jnp.maximum(_norms(rows), 1e-30))
 
 
 class Latents(NamedTuple):
@@ -89,7 +81,7 @@ class Frame(struct.PyTreeNode):
             params.encoder + up,
             params.encoder_bias + ENCODER_BIAS_GAIN * step.encoder_bias,
             jax.tree.map(lambda a, d: a + THRESHOLD_GAIN * d, params.activation, step.activation),
-            _with_norms(params.decoder + self.norms * down, self.norms),
+            with_norms(params.decoder + self.norms * down, self.norms),
             params.decoder_bias + DECODER_BIAS_GAIN * step.decoder_bias / len(self.offset) ** 0.5,
         )
 
@@ -101,14 +93,14 @@ def _framed(encoder: Dense, decoder: Dense, x: Array | None) -> tuple[Frame, Lat
     centred = ball.shrunk(x)
     whitening, colouring = whitenings(centred, (0.25, -0.25))
     rows = jnp.dot(encoder.w.T, colouring)
-    length = _norms(rows).mean()
+    length = row_norms(rows).mean()
     length = jnp.where(length > 0, length, 1)
     unit = length * jnp.sqrt((jnp.dot(centred, whitening) ** 2).sum(1).mean())
-    unit, norms = jnp.where(unit > 0, unit, length), _norms(decoder.w)
+    unit, norms = jnp.where(unit > 0, unit, length), row_norms(decoder.w)
     norms = jnp.where(norms > 0, norms, 1)
     alignment = jnp.zeros_like(unit)
     if rows.shape == decoder.w.shape:
-        alignment = (_with_norms(rows, 1 / norms) * decoder.w).sum(1).mean().clip(0)
+        alignment = (with_norms(rows, 1 / norms) * decoder.w).sum(1).mean().clip(0)
     params = Latents(
         rows / length,
         Dense.preactivate(encoder, ball.centre) / unit,
@@ -186,7 +178,7 @@ class Projected(Coordinates[object]):
     def moved(self, params: object, updates: object) -> object:
         layers, first = models.layers_in(optax.apply_updates(params, updates)), self.origin
         for i, decoder in list(enumerate(models.layers_in(first)))[1::2]:
-            layers[i] = layers[i].replace(w=_with_norms(layers[i].w, _norms(decoder.w)))
+            layers[i] = layers[i].replace(w=with_norms(layers[i].w, row_norms(decoder.w)))
         return models.with_layers(params, layers)
 
 

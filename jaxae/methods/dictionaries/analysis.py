@@ -1,4 +1,4 @@
-"""What a dictionary does on some data. Each function reads it once, a chunk at a time."""
+"""What a dictionary does on some data. Each function reads it a chunk at a time."""
 
 import functools
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxae import inference
-from jaxae.core import models, outliers, selection
+from jaxae.core import models, outliers, selection, sparse
 from jaxae.core.activations import TopK
 from jaxae.core.batch import Batch
 from jaxae.core.models import Autoencoder
@@ -41,8 +41,7 @@ def _batch(model: Autoencoder, chunk: Examples) -> Batch:
 def _largest(model: Autoencoder, x: Array, slots: int) -> Sparse:
     (encoder,) = models.encoders(model)
     if isinstance(unit := encoder.unit, TopK) and slots <= unit.k:  # with no dense codes
-        indices = selection.exactly_largest(a := encoder.preactivate(x), slots)
-        return Sparse(selection.at(a, indices), indices).rectified()
+        return sparse.top(encoder.preactivate(x), slots).rectified()
     indices = selection.exactly_largest(jnp.abs(h := encoder(x)), slots)
     return Sparse(selection.at(h, indices), indices)
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxae.core import activations, names, starts
+from jaxae.core import activations, atoms, names
 from jaxae.core.activations import JumpReLU
 from jaxae.core.models import Autoencoder
 from jaxae.core.objective import Objective
@@ -94,12 +94,9 @@ def fit_dictionary(
             derive(seed, 1 + i), columns.x, columns.target, int(latents), int(k), kind
         )
     plain = Objective(weight_decay=None)  # type: ignore[arg-type]
-    task = Task(
-        derive(seed, 0), model[0] if layers is None else model, names.loss(plain), solver, source
-    )
-    loss = plain if kind == names.TOP_K else Thresholded(plain, task.plan().steps, kind, int(k))
-    objective = loss if layers is None else SideBySide((loss,) * count)
-    task = task._replace(objective=names.loss(objective), validation=held_out)
+    loss = plain if kind == names.TOP_K else Thresholded(plain, kind, int(k))
+    start, objective = (model[0], loss) if layers is None else (model, SideBySide((loss,) * count))
+    task = Task(derive(seed, 0), start, names.loss(objective), solver, source, held_out)
     options = Options("dictionary", patience, callback, mesh, checkpoint, progress)
     return train(task, options._replace(model_from_data=True))  # type: ignore[return-value]
 
@@ -122,7 +119,7 @@ def _start(
 ) -> Autoencoder:
     x = jnp.asarray(x)
     target = None if target is None else jnp.asarray(target, x.dtype)
-    model = starts.dictionary(seed, x, target, latents, k, soft=kind == "l1")
+    model = atoms.dictionary(seed, x, target, latents, k, soft=kind == "l1")
     if kind == names.TOP_K:
         return model
     unit = JumpReLU(jnp.zeros_like(model.encoder.b))

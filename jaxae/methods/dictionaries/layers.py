@@ -2,7 +2,6 @@
 
 from typing import NamedTuple, Self, TypeAlias
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -10,6 +9,7 @@ from jax import Array
 from jaxae.core.batch import Aux, Batch, Scales
 from jaxae.core.models import Autoencoder
 from jaxae.core.objective import Objective
+from jaxae.data import arrays
 from jaxae.methods.dictionaries.losses import Thresholded
 
 # In training a dict, by layer; once finished, one model with a leading axis.
@@ -62,7 +62,7 @@ class SideBySide(struct.PyTreeNode):
             else model[i]
             for i, loss in enumerate(self.losses)
         ]
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts)
+        return arrays.stacked(parts)
 
     def prepared(self, model: Dictionaries, sample: Batch) -> Self:
         layers = self._layers(model, sample)

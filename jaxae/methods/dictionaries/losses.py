@@ -17,6 +17,7 @@ from jax.lax import stop_gradient
 from jaxae.core import penalties, seeds, selection, sparse
 from jaxae.core.activations import JumpReLU
 from jaxae.core.batch import Aux, Batch, Scales
+from jaxae.core.errors import SQUARED
 from jaxae.core.models import Autoencoder
 from jaxae.core.objective import Objective
 from jaxae.core.pytrees import Scalar, static
@@ -85,9 +86,9 @@ class Thresholded(struct.PyTreeNode):
     """
 
     plain: Objective
-    steps: Scalar
     kind: str = static("batch-top-k")
     k: int = static(1)
+    steps: Scalar = 1
 
     ignores_padding = True
 
@@ -107,7 +108,7 @@ class Thresholded(struct.PyTreeNode):
         codes = Sparse(GATES[self.kind](batch, scores - cuts, threshold[indices] + cuts), indices)
 
         def errors_of(codes: Sparse) -> Array:
-            return ((model.decoder.from_sparse(codes)[1] - batch.target) ** 2).sum(1) / 2
+            return SQUARED(*model.decoder.from_sparse(codes), batch.target).sum(1)
 
         errors, usage = errors_of(codes), penalties.usage(batch, codes, latents, None)
         gap = penalties.revival(batch, x @ w + lowered[2], b - threshold, known, cut, usage, errors)
@@ -128,7 +129,8 @@ class Thresholded(struct.PyTreeNode):
         return model.replace(encoder=encoder.replace(activation=JumpReLU(jax.nn.relu(level))))
 
     def prepared(self, model: Autoencoder, sample: Batch) -> Self:
-        return self.replace(plain=self.plain.prepared(model, sample))
+        """The sample comes as the run's last batch."""
+        return self.replace(plain=self.plain.prepared(model, sample), steps=sample.step + 1)
 
     def scales(self, model: Autoencoder, batch: Batch) -> Scales:
         return self.plain.scales(model, batch)

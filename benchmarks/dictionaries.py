@@ -30,6 +30,7 @@ CASES = {  # the model, its block, latents, batch size and steps
     "wide": (DISTILGPT2, 1, 6144, 256, 1024),
     "large-batch": (DISTILGPT2, 3, 3072, 4096, 128),
     "other-model": (SMOLLM2, 12, 2304, 256, 1024),
+    "kinds": (DISTILGPT2, 3, 3072, 256, 1024),  # the others beside top-k, with no peers
 }
 SHARES = (0.15, 0.2, 0.25, 0.3, 1 / 3, 0.4, 0.45, 0.5, 0.6, 0.8, 1)  # of the peers' steps
 
@@ -56,14 +57,15 @@ def scored(name, model, seconds, problem):
     return Run(name, model, seconds, explained)
 
 
-def ours(problem, steps):
+def ours(problem, steps, kind="top-k"):
     solver = jaxae.Adam(steps=steps, batch_size=problem.batch)
 
     def fit():
-        key = jax.random.key(0)
-        return jaxae.fit_dictionary(key, problem.x, problem.latents, k=problem.k, solver=solver)[0]
+        options = {"k": problem.k, "kind": kind, "solver": solver}
+        return jaxae.fit_dictionary(jax.random.key(0), problem.x, problem.latents, **options)[0]
 
-    return scored(f"jaxae, {steps} steps", *timed(lambda: jax.block_until_ready(fit())), problem)
+    name = f"jaxae {kind}, {steps} steps"
+    return scored(name, *timed(lambda: jax.block_until_ready(fit())), problem)
 
 
 def theirs(problem, trainer, rate, **options):
@@ -98,6 +100,7 @@ def report(run, test, extra):
 
 
 def activations(text, name, block, latents, batch, steps):
+    """The problem, its test rows, and what reports a model's loss recovered."""
     network = language.Tapped(name, block)
     contexts = network.contexts(text)
     rows = np.concatenate([x[:, 1:] for x in network.activations(contexts)])
@@ -114,7 +117,18 @@ def activations(text, name, block, latents, batch, steps):
         share = language.recovered(spliced, clean, ablated)
         return f"loss {spliced:.3f} for {clean:.3f}, recovered {share:.4f}"
 
-    rivals = best_peers(problem, (6e-3, 2e-3) if batch < 1024 else (1e-2, 4e-3))
+    return problem, test, recovered
+
+
+def kinds(problem, test, recovered):
+    for kind in ("batch-top-k", "matryoshka", "jump-relu", "l1"):
+        for steps in (problem.steps // 4, 3 * problem.steps):
+            report(ours(problem, steps, kind), test, recovered)
+
+
+def against_peers(problem, test, recovered):
+    steps = problem.steps
+    rivals = best_peers(problem, (6e-3, 2e-3) if problem.batch < 1024 else (1e-2, 4e-3))
     tried = []
     for rival in rivals:
         while not any(run.explained >= rival.explained for run in tried) and SHARES[len(tried) :]:
@@ -169,4 +183,7 @@ if args.text is None and args.only != ["synthetic"]:
     parser.error("give a text file, or --only synthetic")
 for case in args.only or ["synthetic", *CASES]:
     print(f"\n== {case} {CASES.get(case, '')}", flush=True)
-    synthetic() if case == "synthetic" else activations(args.text, *CASES[case])
+    if case == "synthetic":
+        synthetic()
+    else:
+        (kinds if case == "kinds" else against_peers)(*activations(args.text, *CASES[case]))

@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from jaxae import core
-from jaxae.core.models import Autoencoder, Classifier, Dense, Stack
+from jaxae.core.models import Autoencoder, Classifier, Dense, Regressor, Stack
 from jaxae.core.objective import Objective
 from jaxae.data.streams import Stream, StreamError
 from jaxae.inference import codes, corrupt, decode, encode, logits, predict, reconstruct
@@ -41,6 +41,7 @@ __all__ = [
     "History",
     "Objective",
     "Optax",
+    "Regressor",
     "Report",
     "Stack",
     "State",

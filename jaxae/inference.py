@@ -8,10 +8,10 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxae.core import models, names, seeds
-from jaxae.core.models import Classifier, Model
+from jaxae.core.models import Classifier, Model, Regressor
 from jaxae.core.noises import Noise, RowNoise
 from jaxae.core.pytrees import Range, Scalar, T
-from jaxae.data import arrays, chunks, networks, settings, tables, values
+from jaxae.data import arrays, chunks, frames, networks, provenance, settings, tables, values
 from jaxae.data.arrays import Data
 from jaxae.data.chunks import Result
 from jaxae.data.compilation import marked
@@ -25,11 +25,15 @@ def run(
     width: int,
     gaps: bool = False,
     chunk: int = 0,
+    as_trained: bool = False,
 ) -> Result:
-    """`fn(model, x)` on a user's row or rows of `width` features, checked and in chunks."""
-    array = arrays.array(x)
+    """`fn(model, x)` on a user's row or rows of `width` features, checked and in chunks.
+
+    They may have to be `as_trained`: in the columns and units of the model's training rows.
+    """
+    array = provenance.checked(model, x) if as_trained else arrays.array(x)
     rows = arrays.matrix(array[None] if array.ndim == 1 and len(array) else array, width)
-    values.require_finite(rows, gaps, arrays.column_names(x))
+    values.require_finite(rows, gaps, frames.names(x))
     result = chunks.map_rows(fn, model, rows, chunk)
     if array.ndim == 2:
         return result
@@ -39,23 +43,31 @@ def run(
     )
 
 
+def _on_inputs(
+    fn: Callable[[T, Array], Result], model: T, x: ArrayLike, classifier: bool | None
+) -> Result:
+    return run(fn, model, x, networks.features(model, classifier=classifier), as_trained=True)
+
+
 def _codes(model: Model, x: Array) -> tuple[Array, ...]:
     return tuple(x := layer(x) for layer in models.encoders(model))
 
 
 def _predict(model: Classifier, x: Array) -> Array:
     scores = models.output(model, x)
+    if isinstance(model, Regressor):
+        return scores[..., 0] if scores.shape[-1] == 1 else scores
     return jnp.where(jnp.isnan(scores).any(-1), -1, scores.argmax(-1))
 
 
 def encode(model: Model, x: ArrayLike) -> Array:
     """The top layer's codes, `h = s(x W + b)` through each encoder: [..., hidden]."""
-    return run(models.encode, model, x, networks.features(model, classifier=None))
+    return _on_inputs(models.encode, model, x, classifier=None)
 
 
 def codes(model: Model, x: ArrayLike) -> tuple[Array, ...]:
     """The codes of every layer, from the bottom up."""
-    return run(_codes, model, x, networks.features(model, classifier=None))
+    return _on_inputs(_codes, model, x, classifier=None)
 
 
 def decode(model: Model, h: ArrayLike) -> Array:
@@ -65,22 +77,27 @@ def decode(model: Model, h: ArrayLike) -> Array:
 
 def reconstruct(model: Model, x: ArrayLike) -> Array:
     """`decode(encode(x))`. For a model trained with corruption, this removes noise."""
-    return run(models.output, model, x, networks.features(model))
+    return _on_inputs(models.output, model, x, classifier=False)
 
 
 def logits(classifier: Classifier, x: ArrayLike) -> Array:
     """Class scores, [..., classes]; `jax.nn.softmax` makes them probabilities."""
-    return run(models.output, classifier, x, networks.features(classifier, classifier=True))
+    return _on_inputs(models.output, classifier, x, classifier=True)
 
 
 def predict(classifier: Classifier, x: ArrayLike) -> Array:
-    """The most likely class of each row; −1 where the scores are NaN, as for a diverged model."""
-    return run(_predict, classifier, x, networks.features(classifier, classifier=True))
+    """The most likely class of each row; −1 where the scores are NaN, as for a diverged model.
+
+    For a `Regressor`, its targets: one number a row, or for several [..., targets].
+    """
+    return _on_inputs(_predict, classifier, x, classifier=True)
 
 
 @jax.jit
-def _corrupted(seed: Array, noise: Noise, level: Scalar, value_range: Range, x: Data) -> Array:
-    return noise(Examples(x).batch(seed, x.dtype, 0, value_range), level)[0]
+def _corrupted(
+    seed: Array, noise: Noise, level: Scalar, value_range: Range, rows: int, x: Data
+) -> Array:
+    return noise(Examples(x, count=rows).batch(seed, x.dtype, 0, value_range), level)[0]
 
 
 def corrupt(
@@ -89,13 +106,14 @@ def corrupt(
     """A noisy copy of `x`, of any shape.
 
     With probability `level`, `"mask"` sets an entry to zero, `"salt_pepper"` to the lowest or
-    highest value in `x`, and `"missing"` to NaN. `"gaussian"` adds noise of deviation `level`.
+    highest value in `x`, `"swap"` to that column's value in another row, and `"missing"` to NaN.
+    `"gaussian"` adds noise of deviation `level`; `"gaussian_gaps"` also lets the rows hold NaN.
     Your own `noise(key, row, level)` is given each row with a key of its own.
     """
     level, kind, array = settings.corruption(level, noise), names.noise(noise), arrays.array(x)
     flat = array.reshape(-1, array.shape[-1]) if array.size and array.ndim else array
     table, seed = tables.checked(flat, gaps=kind.leaves_gaps), seeds.seed_of(settings.key(key))
-    args = seed, kind, level, table.value_range
+    args = seed, kind, level, table.value_range, table.rows
     noisy = chunks.map_padded(
         lambda rows: _corrupted(*args, rows), table.examples.x, array.shape, args
     )

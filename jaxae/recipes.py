@@ -12,7 +12,8 @@ from jaxae import inference
 from jaxae.core import names
 from jaxae.core.models import Classifier, Stack
 from jaxae.core.objective import Objective
-from jaxae.data import arrays, chunks, settings, tables, values
+from jaxae.data import arrays, chunks, provenance, settings, tables, values
+from jaxae.data.columns import fit_columns
 from jaxae.datasets import Dataset
 from jaxae.methods.radius import choose_radius, largest_radius
 from jaxae.solvers.adam import Adam
@@ -76,7 +77,7 @@ def denoising(data: Dataset) -> Recipe:
     """Tied ReLU layers under masking noise, then a long fine-tuning with a consistency term."""
     shift, scale = _scaling(data)
     sample = np.asarray(tables.checked(data.x).sample(1024).x)
-    radius = AtMost(largest_radius((sample - shift) / scale))
+    radius = AtMost(largest_radius(_scaled(sample, shift, scale)))
     steps = min(max(len(data.x) // 3, 500), 20_000)
     return Recipe(
         (1000, 500),
@@ -102,15 +103,18 @@ class Result(NamedTuple):
 
 
 def _scaling(data: Dataset) -> tuple[Scale, Scale]:
-    """What maps the training rows into [0, 1]: all pixels alike, a table column by column."""
-    low: Scale
-    high: Scale
-    low, high = map(float, values.value_range(data.x))
+    """What maps the training rows, but for wild values, into [0, 1]. Pixels share one scale."""
+    low, high = values.value_range(data.x)
     if low >= 0 and 0.5 < high <= 1:
         return 0.0, 1.0
-    if not data.image_shape:
-        low, high = data.x.min(0), data.x.max(0)
-    return low, np.where(high > low, high - low, 1).astype(np.float32)
+    columns = fit_columns(data.x.reshape(-1, 1) if data.image_shape else data.x)
+    low, high = columns.values(np.stack([columns.low, columns.high])).astype(np.float32)
+    scale = np.where(high > low, high - low, 1)
+    return (float(low[0]), float(scale[0])) if data.image_shape else (low, scale)
+
+
+def _scaled(x: np.ndarray, shift: Scale, scale: Scale) -> np.ndarray:
+    return ((x - shift) / scale).clip(0, 1) if np.any(shift) or np.any(scale != 1) else x
 
 
 def _unscaled(model: Classifier, shift: Scale, scale: Scale) -> Classifier:
@@ -135,8 +139,8 @@ def train(key: Array, data: Dataset, recipe: str | Recipe = "sparse", **options:
     values.labels(data.y, len(data.x), None)
     start = time.perf_counter()
     shift, scale = _scaling(data)
-    x = (data.x - shift) / scale if np.any(shift) or np.any(scale != 1) else data.x
-    x = x if options.get("mesh") else chunks.placed(x)
+    rows = _scaled(data.x, shift, scale)
+    x = rows if options.get("mesh") else chunks.placed(rows)
     keys, greedy = jax.random.split(settings.key(key), 4), options
     if options.get("validation") is not None:
         held_out, *rest = options["validation"]
@@ -163,6 +167,7 @@ def train(key: Array, data: Dataset, recipe: str | Recipe = "sparse", **options:
         for split, inputs, y in (("train", data.x, data.y), ("test", data.x_test, data.y_test)):
             correct = np.asarray(inference.predict(model, inputs)) == y
             metrics[f"{split}_accuracy{suffix}"] = float(correct.mean())
+    provenance.record(None, tuned, tables.checked(data.x))
     metrics["layer_losses"] = []
     for depth, layer in enumerate(stack):
         x = inference.encode(stack[depth - 1], x) if depth else x

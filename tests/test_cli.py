@@ -49,7 +49,9 @@ def test_the_default_run(tmp_path, capsys, digits):
 @pytest.mark.parametrize("recipe", ["ufldl", "denoising"])
 def test_recipes_on_a_table_in_its_own_units(tmp_path, digits, recipe):
     scales = np.geomspace(1e-3, 1e3, 64)
-    np.savez("table.npz", X=(digits.x - 3) * scales, y=digits.y)
+    table = (digits.x - 3) * scales
+    table[:2] = -99999  # in every column
+    np.savez("table.npz", X=table, y=digits.y)
     assert main(["train", "table.npz", "--recipe", recipe, "--hidden", "40", "--out", "out"]) == 0
     model = jaxae.load("out/model.safetensors")
     assert (jaxae.predict(model, (digits.x_test - 3) * scales) == digits.y_test).mean() > 0.93

@@ -72,6 +72,7 @@ SIGMOID = Elementwise(
     jax.nn.sigmoid, (0, 1), lambda h: jax.scipy.special.logit(h.clip(0.002, 0.998))
 )
 TANH = Elementwise(jnp.tanh, (-1, 1), lambda h: jnp.arctanh(h.clip(-0.99, 0.99)))
+HARD_TANH = Elementwise(jax.nn.hard_tanh, (-1, 1))
 RELU = Elementwise(jax.nn.relu, (0, math.inf))
 SILU = Elementwise(jax.nn.silu, (-0.28, math.inf))
 LINEAR = Elementwise()

@@ -20,10 +20,10 @@ Operands: TypeAlias = Callable[[Array, Array], tuple[Array, Array, Array]]
 class Dense(struct.PyTreeNode):
     """One layer, `s(x W + b)`.
 
-    `activation` is `"sigmoid"`, `"tanh"`, `"relu"`, `"silu"`, `"linear"`, or `"top-k"`, which
-    keeps the `k` largest ReLU units of each row; or a function; or a callable pytree, whose arrays
-    are learnt. `w` is None in a tied decoder, and `b` in a head without bias. A subclass may add
-    fields, and override `preactivate` or `activate`.
+    `activation` is `"sigmoid"`, `"tanh"`, `"hard_tanh"`, `"relu"`, `"silu"`, `"linear"`, or
+    `"top-k"`, which keeps the `k` largest ReLU units of each row; or a function; or a callable
+    pytree, whose arrays are learnt. `w` is None in a tied decoder, and `b` in a head without bias.
+    A subclass may add fields, and override `preactivate` or `activate`.
     """
 
     w: Array
@@ -142,6 +142,10 @@ class Classifier(struct.PyTreeNode):
     @property
     def decoders(self) -> tuple[Dense]:
         return (self.head,)
+
+
+class Regressor(Classifier):
+    """Encoders under a linear head, whose outputs are the targets themselves."""
 
 
 Stack: TypeAlias = tuple[Autoencoder, ...]

@@ -14,6 +14,7 @@ TOP_K = "top-k"  # the one name that needs a number too
 ACTIVATIONS = {
     "sigmoid": activations.SIGMOID,
     "tanh": activations.TANH,
+    "hard_tanh": activations.HARD_TANH,
     "relu": activations.RELU,
     "silu": activations.SILU,
     "linear": activations.LINEAR,
@@ -22,7 +23,9 @@ NOISES = {
     "mask": noises.MASK,
     "missing": noises.MISSING,
     "salt_pepper": noises.SALT_PEPPER,
+    "swap": noises.SWAP,
     "gaussian": noises.GAUSSIAN,
+    "gaussian_gaps": noises.GAUSSIAN_GAPS,
 }
 ERRORS = {"squared": errors.SQUARED, "cross_entropy": errors.CROSS_ENTROPY}
 

@@ -14,6 +14,7 @@ from jaxae.core.batch import Batch
 from jaxae.core.pytrees import Scalar, static
 
 RowNoise: TypeAlias = Callable[[Array, Array, Scalar], Array]  # (key, row, level) -> row
+DONORS = 256  # rows from which swap noise takes its entries
 
 
 class Noise(struct.PyTreeNode):
@@ -44,6 +45,16 @@ def _salt_pepper(batch: Batch, level: Scalar) -> tuple[Array, Array]:
     return jnp.where(u < level, jnp.where(u < level / 2, low, high), batch.x), u < level
 
 
+def _swapped(batch: Batch, level: Scalar) -> tuple[Array, Array]:
+    """Each chosen entry comes from another row of the batch, drawn by weight, so never padding."""
+    u = seeds.uniform(batch.seeds, batch.x.shape[-1])
+    places = (jnp.arange(DONORS) + 0.5) / DONORS * batch.weight.sum()
+    donors = batch.x[jnp.searchsorted(batch.weight.cumsum(), places, method="compare_all")]
+    draws = seeds.uniform(seeds.derive(batch.seeds, DONORS), batch.x.shape[-1])
+    others = jnp.take_along_axis(donors, (DONORS * draws).astype(int), 0, mode="clip")
+    return jnp.where(u < level, others, batch.x), u < level
+
+
 def _gaussian(batch: Batch, level: Scalar) -> tuple[Array, Array]:
     return batch.x + level * seeds.normal(batch.seeds, batch.x.shape[-1]), jnp.asarray(True)
 
@@ -64,7 +75,9 @@ def row_by_row(noise: RowNoise) -> Noise:
 MASK = Noise(Partial(lambda *args: _replaced(0, *args)), is_probability=True)
 MISSING = Noise(Partial(lambda *args: _replaced(jnp.nan, *args)), True, leaves_gaps=True)
 SALT_PEPPER = Noise(Partial(_salt_pepper), is_probability=True)
+SWAP = Noise(Partial(_swapped), is_probability=True)
 GAUSSIAN = Noise(Partial(_gaussian), touches_all=True)
+GAUSSIAN_GAPS = GAUSSIAN.replace(leaves_gaps=True)
 
 
 def dropout(batch: Batch, h: Array, rate: Scalar, layer: int) -> Array:

@@ -1,4 +1,4 @@
-"""What a classifier minimises: the negative log-likelihood, and its regularisers."""
+"""What a classifier or a regressor minimises: the negative log-likelihood, and its regularisers."""
 
 import math
 from typing import Self
@@ -12,7 +12,9 @@ from jax.lax import stop_gradient
 
 from jaxae.core import models, names, noises, penalties, seeds
 from jaxae.core.batch import LEAST_GAIN, Aux, Batch, Scales
+from jaxae.core.errors import SQUARED
 from jaxae.core.models import Classifier
+from jaxae.core.moments import moments
 from jaxae.core.noises import Noise, RowNoise
 from jaxae.core.pytrees import Scalar, Setting, hold_as_nodes
 
@@ -29,6 +31,7 @@ class Supervision(struct.PyTreeNode):
     radius: Setting | None = None
 
     ignores_padding = True
+    error_name = "cross_entropy"
 
     def __post_init__(self) -> None:
         hold_as_nodes(self)
@@ -37,9 +40,8 @@ class Supervision(struct.PyTreeNode):
         h = self._corrupted(batch)
         for depth, encoder in enumerate(model.encoders):
             h = noises.dropout(batch, encoder(h), batch.now(self.dropout), depth)
-        errors = optax.softmax_cross_entropy(model.head(h), self._targets(model, batch))
         terms = {
-            "cross_entropy": batch.mean(errors),
+            self.error_name: batch.mean(self._errors(model, batch, model.head(h))),
             "weight_decay": batch.now(self.weight_decay) * penalties.decay([model.head]),
         }
         if self.radius is not None:
@@ -50,6 +52,13 @@ class Supervision(struct.PyTreeNode):
 
     def _corrupted(self, batch: Batch) -> Array:
         return names.noise(self.noise)(batch, batch.now(self.corruption))[0]
+
+    def _errors(self, model: Classifier, batch: Batch, outputs: Array) -> Array:
+        return optax.softmax_cross_entropy(outputs, self._targets(model, batch))
+
+    def _divergence(self, before: Array, after: Array) -> Array:
+        before, after = jax.nn.log_softmax(before), jax.nn.log_softmax(after)
+        return (jnp.exp(before) * (before - after)).sum(-1)
 
     def _targets(self, model: Classifier, batch: Batch) -> Array:
         hot = (batch.target[:, None] == jnp.arange(model.head.w.shape[1])).astype(batch.x.dtype)
@@ -63,11 +72,10 @@ class Supervision(struct.PyTreeNode):
         """
         # On clean rows, a model could meet this term by ignoring them, and read only noisy ones.
         x = self._corrupted(batch)
-        before = stop_gradient(jax.nn.log_softmax(models.output(model, x)))
+        before = stop_gradient(models.output(model, x))
 
         def divergence(step: Array) -> Array:
-            after = jax.nn.log_softmax(models.output(model, x + step))
-            return (jnp.exp(before) * (before - after)).sum(-1)
+            return self._divergence(before, models.output(model, x + step))
 
         def to_radius(step: Array) -> Array:
             step /= jnp.abs(step).max(-1, keepdims=True) + 1e-30  # its square may underflow
@@ -93,3 +101,25 @@ class Supervision(struct.PyTreeNode):
         )
         one_class = (batch.target == batch.target[0]).all()
         return (constant - ours > LEAST_GAIN * (constant - perfect)) | one_class
+
+
+class Regression(Supervision):
+    """The same for a `Regressor`, with half the squared error. Targets are [rows, targets]."""
+
+    error_name = "squared_error"
+
+    def _errors(self, model: Classifier, batch: Batch, outputs: Array) -> Array:
+        return self._divergence(batch.target.astype(outputs.dtype), outputs)
+
+    def _divergence(self, before: Array, after: Array) -> Array:
+        return SQUARED(after, after, before).sum(-1)
+
+    def scales(self, model: Classifier, batch: Batch) -> Scales:
+        spread = moments(batch.target.astype(batch.x.dtype))[1]
+        return super().scales(model, batch)._replace(baseline=(spread**2).sum() / 2)
+
+    def beats_a_constant(self, model: Classifier, batch: Batch) -> Array:
+        outputs = models.output(model, batch.x)
+        mean = jnp.broadcast_to(batch.mean(batch.target), outputs.shape)
+        ours, constant = (batch.mean(self._errors(model, batch, z)) for z in (outputs, mean))
+        return (ours < (1 - LEAST_GAIN) * constant) | (batch.target == batch.target[0]).all()

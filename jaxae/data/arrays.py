@@ -1,8 +1,8 @@
 """From whatever a user passes to an array of real numbers, of the right shape."""
 
 import math
-import numbers
 from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import Protocol, TypeAlias, runtime_checkable
 
 import jax
@@ -12,6 +12,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxae.core.pytrees import T, private
+from jaxae.data import frames
 from jaxae.data.compilation import is_tracer, tracing
 
 Data: TypeAlias = np.ndarray | Array  # on the host (a memmap too), on a device, or traced
@@ -67,34 +68,15 @@ def _converted(x: object, name: str) -> Data:
         raise ValueError(f"{name} must be an array here, not a stream; pass one piece at a time")
     if hasattr(x, "tensors"):
         raise ValueError(f"{name} is a PyTorch Dataset; pass its tensors, or a DataLoader over it")
-    if _is_frame(x):
-        numeric_columns(x, name)
-        values = x.to_numpy()  # type: ignore[attr-defined]
-        return x.to_numpy(float, na_value=np.nan) if values.dtype == object else values  # type: ignore[attr-defined]
+    if frames.is_frame(x):
+        columns = list(map(frames.numbers_of, frames.columns(x, name)))
+        return np.array(columns).T if columns else np.empty((0, 0))
     try:
         return np.asarray(x)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(x)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
-
-
-def _is_frame(x: object) -> bool:
-    return hasattr(x, "iloc") and getattr(x, "ndim", None) == 2
-
-
-def numeric_columns(frame: object, name: str) -> None:
-    """Names the first column of a DataFrame that does not hold numbers."""
-    for column, values in frame.items() if _is_frame(frame) else ():  # type: ignore[attr-defined]
-        mixed = values.dtype == object and all(isinstance(v, numbers.Real) for v in values.dropna())
-        if values.dtype.kind not in "fiub" and not mixed:
-            raise ValueError(
-                f"column {column!r} of {name} holds {values.dtype}, not numbers; encode or drop it"
-            )
-
-
-def column_names(x: object) -> Sequence[object] | None:
-    return getattr(x, "columns", None)
 
 
 def matrix(x: ArrayLike, width: int | None = None, name: str = "x") -> Data:
@@ -132,6 +114,11 @@ def merged(x: ArrayLike, axes: Axes, name: str) -> Data:
         wanted = ", ".join(map(str, axes))
         raise ValueError(f"{name} must be [..., rows, {wanted}, features], got shape {x.shape}")
     return x.reshape(*x.shape[: -1 - len(axes)], math.prod(axes) * x.shape[-1])
+
+
+def namespace(*values: object) -> ModuleType:
+    """NumPy, which compiles nothing, unless any of these is traced."""
+    return jnp if any(map(is_tracer, values)) else np
 
 
 def floats(x: Data) -> Data:

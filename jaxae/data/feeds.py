@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxae.data import arrays, chunks
+from jaxae.data import arrays, chunks, frames
 from jaxae.data.arrays import Axes, Data
 from jaxae.data.compilation import is_tracer
 from jaxae.data.examples import Examples
@@ -61,16 +61,16 @@ class Pieces:
 
     def __init__(self, check: Check, name: str, features: int | None, axes: Axes):
         self.check, self.name, self.features, self.axes = check, name, features, axes
-        self.column_names: list[object] | None = None
+        self.column_names: tuple[str, ...] | None = None
         self.form: list[tuple[int, ...] | None] | None = None
 
     def opened(self, item: Item, name: str) -> list[Data | None]:
         x = item[0] if _is_several(item) else item  # type: ignore[index]
-        if (found := arrays.column_names(x)) is not None:
-            self.column_names = self.column_names or list(found)
-            if list(found) != self.column_names:
+        if (found := frames.names(x)) is not None:
+            self.column_names = self.column_names or found
+            if found != self.column_names:
                 raise ValueError(
-                    f"{name} has the columns {list(found)}, but the first had {self.column_names}"
+                    f"{name} has the columns {found}, but the first had {self.column_names}"
                 )
         *rows, weight = parts(item, name)
         rows = [None if part is None else arrays.merged(part, self.axes, name) for part in rows]

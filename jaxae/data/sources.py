@@ -56,7 +56,8 @@ def opened(
             )
         stream = x if isinstance(x, Stream) else Stream(x)  # type: ignore[arg-type]
         items = _beside(stream.items, {target_name: target, "sample_weight": weight})
-        source = _streamed(items, stream.buffer_rows, Pieces(check, name, features, axes))
+        source = _streamed(items, stream.buffer_rows, pieces := Pieces(check, name, features, axes))
+        source = source.then(lambda table: table.replace(names=pieces.column_names))
     else:
         if axes is not None:
             x = arrays.merged(x, axes, name)  # type: ignore[arg-type]

@@ -11,8 +11,8 @@ from flax import struct
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxae.core.pytrees import Range, Scalar, T
-from jaxae.data import arrays, chunks, sharding, shuffling, values
+from jaxae.core.pytrees import Range, Scalar, T, static
+from jaxae.data import arrays, chunks, frames, sharding, shuffling, values
 from jaxae.data.arrays import Data
 from jaxae.data.compilation import is_tracer
 from jaxae.data.examples import Block, Examples, Layout, read
@@ -27,6 +27,7 @@ class Table(struct.PyTreeNode):
 
     examples: Examples
     value_range: Range
+    names: tuple[str, ...] | None = static(None)  # of a frame's columns
 
     single_use = False
 
@@ -97,7 +98,7 @@ class Table(struct.PyTreeNode):
     def sample_with_gaps(self, size: int) -> tuple[Examples, Data]:
         """A sample, and the columns' means. A column whose few values it misses holds its mean."""
         sample, means = self.sample(size), self._column_means()
-        xp = jnp if is_tracer(sample.x) else np
+        xp = arrays.namespace(sample.x)
         means = means.astype(sample.x.dtype)
         return sample.replace(x=xp.where(xp.isnan(sample.x).all(0), means, sample.x)), means
 
@@ -129,9 +130,9 @@ def checked(
 ) -> Table:
     """A user's arrays as a table of finite numbers. Their leading axes become its rows."""
     examples = as_examples(x, target, weight, features, name, target_name)
-    value_range = values.value_range(examples.x, name, gaps, columns := arrays.column_names(x))
+    value_range = values.value_range(examples.x, name, gaps, columns := frames.names(x))
     values.float32_holds(examples.x, name, columns)
-    return Table(examples, value_range)
+    return Table(examples, value_range, columns)
 
 
 def as_examples(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxae.core.pytrees import Range
-from jaxae.data import arrays, chunks, settings
+from jaxae.data import arrays, chunks, frames, settings
 from jaxae.data.arrays import Data
 from jaxae.data.compilation import is_tracer, required
 
@@ -18,7 +18,7 @@ _device_range = jax.jit(lambda x: (x.min(), x.max()))
 
 
 def value_range(
-    x: Data, name: str = "x", gaps: bool = False, columns: Sequence[object] | None = None
+    x: Data, name: str = "x", gaps: bool = False, columns: Sequence[str] | None = None
 ) -> Range:
     """The lowest and highest entry. Refuses infinity, and NaN unless `gaps` are expected."""
     if is_tracer(x):
@@ -39,7 +39,7 @@ def value_range(
     return float(low), float(high)
 
 
-def require_finite(x: Data, gaps: bool, columns: Sequence[object] | None) -> None:
+def require_finite(x: Data, gaps: bool, columns: Sequence[str] | None) -> None:
     """The check in `value_range`, with a shortcut for the latency of small inputs."""
     small = isinstance(x, np.ndarray) and x.size <= chunks.CHUNK_ENTRIES and x.dtype == np.float32
     if not (small and np.isfinite(x).all()) and not is_tracer(x):
@@ -47,24 +47,20 @@ def require_finite(x: Data, gaps: bool, columns: Sequence[object] | None) -> Non
 
 
 def _bad_entry(
-    part: np.ndarray, name: str, gaps: bool, columns: Sequence[object] | None, first_row: int
+    part: np.ndarray, name: str, gaps: bool, columns: Sequence[str] | None, first_row: int
 ) -> ValueError:
     """The error for the first entry that is not a finite float32."""
     x = np.asarray(part, float).reshape(len(part), -1)
     row, column = np.argwhere(~(np.abs(x) <= _FLOAT32_MAX) & ~(gaps & np.isnan(x)))[0]
     value = x[row, column]
     found = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value} (too large)"
-    where = f"row {first_row + row}, {_column(column, columns)}"
-    fix = ', or see noise="missing", init(gaps=True) and restore' if np.isnan(value) else ""
+    where = f"row {first_row + row}, {frames.title(column, columns)}"
+    fix = ', or see AutoencoderImputer, and noise="missing"' if np.isnan(value) else ""
     return ValueError(f"{name} has {found} at {where}; drop or replace such entries{fix}")
 
 
-def _column(index: int, columns: Sequence[object] | None) -> str:
-    return f"column {index if columns is None else repr(columns[index])}"
-
-
 def float32_holds(
-    x: Data, name: str, columns: Sequence[object] | None = None, negligible: float = 1e-3
+    x: Data, name: str, columns: Sequence[str] | None = None, negligible: float = 1e-3
 ) -> None:
     """Refuses a column whose variation would be lost in rounding `x` to float32.
 
@@ -83,29 +79,9 @@ def float32_holds(
     if lost.any():
         i = int(lost.argmax())
         raise ValueError(
-            f"{_column(i, columns)} of {name} varies by {std[i]:.3g} around {mean[i]:.6g}, "
+            f"{frames.title(i, columns)} of {name} varies by {std[i]:.3g} around {mean[i]:.6g}, "
             "which float32 would round away; subtract its offset first"
         )
-
-
-def origin_for(given: ArrayLike) -> np.ndarray | None:
-    """A point to subtract before rounding to float32, if that would otherwise blur a column."""
-    x = arrays.matrix(given)
-    if not arrays.is_rounded(x):
-        return None
-    value_range(x, columns=arrays.column_names(given))
-    low, middle, high = np.percentile(x[:: len(x) // 4096 + 1], [1, 50, 99], 0)
-    blurred = (high > low) & (np.abs(middle) > 1000 * (high - low))
-    return middle.astype(np.float32) if blurred.any() else None
-
-
-def relative_to(origin: Data, given: ArrayLike) -> Data:
-    """The rows less `origin`, in float64 where that is to be had."""
-    x = arrays.array(given)
-    arrays.matrix(x[None] if x.ndim == 1 else x, len(origin))
-    if is_tracer(origin) or is_tracer(x):
-        return x - origin
-    return np.subtract(x, origin, dtype=float)
 
 
 def weights(given: ArrayLike, leading: tuple[int, ...], name: str) -> Data:
@@ -142,7 +118,7 @@ def labels(
     if len(wrong):
         raise ValueError(
             f"{name} has the label {wrong[0]:g}; labels must be whole numbers from 0, "
-            f"as from np.unique({name}, return_inverse=True)"
+            f"as from np.unique({name}, return_inverse=True); for a quantity, use regression=True"
         )
     if num_classes is None:
         if len(found) == 1:

@@ -16,48 +16,46 @@ from jaxae import inference
 from jaxae.core import models
 from jaxae.core.models import Model, Stack
 from jaxae.core.objective import Objective
-from jaxae.data import arrays, networks, settings, sources, values
+from jaxae.data import arrays, frames, networks, provenance, settings, sources, tables, values
 from jaxae.data.arrays import Data
+from jaxae.data.columns import Columns, fit_columns
 from jaxae.data.compilation import ONCE, jit
+from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
+from jaxae.data.tables import Table
+from jaxae.methods.restoration import denoised
 from jaxae.solvers.adam import Adam
 from jaxae.solvers.coordinates import WIDEST_WHITENED
-from jaxae.training import greedy
 from jaxae.training.history import Callback, History, Report
 from jaxae.training.initialisation import init
 from jaxae.training.trainers import AnySolver, fit
 
-SAMPLE_ROWS = 8192  # for the scaling, and for the covariance of the residuals
+SAMPLE_ROWS = 8192  # for the covariance of the residuals
 SCORED_TOGETHER = 256  # one shape, so that a score never depends on the other rows
-# These two were chosen on the tuning half of ADBench's tables.
-WILD = 10  # central ranges away, beyond which a value does not count towards its column's range
+NOISE = "gaussian_gaps"
+# This was chosen on the tuning half of ADBench's tables.
 RIDGE = 0.1  # of the residuals' mean variance, added to their covariance
-FARTHEST = 1e9  # a scaled entry's square must stay finite
 
 
 class Detector(struct.PyTreeNode):
-    """Autoencoders on a leading axis, which take rows as `(x − centre) / scale`.
+    """Autoencoders on a leading axis, which take rows as its `columns` read them.
 
-    A member's `whitening` (a matrix, or beyond 2,048 features a diagonal) maps its residuals on
-    normal rows to uncorrelated ones, whose squared length has a median of 1. Where float32 is
-    too coarse for a column's centre, the rest of it is in `remainder`, and is subtracted too.
+    For numbers that is `(x − centre) / scale`. A member's `whitening` (a matrix, or beyond 2,048
+    features a diagonal) maps its residuals on normal rows to uncorrelated ones, whose squared
+    length has a median of 1.
     """
 
-    centre: Array
-    scale: Array
+    columns: Columns
     ensemble: Stack
     whitening: Array
-    remainder: Array | None = None
 
+    @property
+    def centre(self) -> Data:
+        return self.columns.centre
 
-class _Scaling(struct.PyTreeNode):
-    centre: Array
-    scale: Array
-    low: Array
-    high: Array
-
-    def __call__(self, x: Array) -> Array:
-        return (jnp.clip(x, self.low, self.high) - self.centre) / self.scale
+    @property
+    def scale(self) -> Data:
+        return self.columns.scale
 
 
 def fit_detector(
@@ -74,30 +72,20 @@ def fit_detector(
 ) -> tuple[Detector, History]:
     """Trains one autoencoder for each level of Gaussian noise on normal rows, in any units.
 
-    The keywords are those of the other trainers, and apply to each member in turn.
+    `x` may be a table with categories, gaps and wild values, which are not learnt. The keywords
+    are those of the other trainers, and apply to each member in turn.
     """
-    origin = None if sources.is_stream(x) else values.origin_for(x)  # type: ignore[arg-type]
-    if origin is not None:
-        x = values.relative_to(origin, x)  # type: ignore[arg-type]
-        validation = None if validation is None else values.relative_to(origin, validation)
-    source = sources.opened(x, None, sample_weight).repeatable().then(lambda t: t.with_target(None))
+    columns, source = _opened(x, sample_weight)
     if (rows := source.head.rows) < 2 or np.ndim(levels) != 1 or not len(levels):
         raise ValueError(f"a detector needs 2 rows or more and a list of levels; got {rows} rows")
-    objectives = [Objective(settings.number("corruption", level), "gaussian") for level in levels]
+    objectives = [Objective(settings.number("corruption", level), NOISE) for level in levels]
     sizes = tuple(settings.count("hidden", size) for size in np.atleast_1d(hidden))
-    scaling = _scaling(source.head.at_most(SAMPLE_ROWS))
-    scaled = functools.partial(greedy.through, _Scaling.__call__, scaling)
-    held_out = (
-        None
-        if validation is None
-        else scaled(sources.opened(validation, features=source.head.features))
-    )
-    source, members = scaled(source), []
-    sample = source.head.at_most(SAMPLE_ROWS)
+    held_out = None if validation is None else _tame_rows(columns, validation, "validation x")
+    sample, members = source.head.at_most(SAMPLE_ROWS), []
     for member_key, objective in zip(
         jax.random.split(settings.key(key), len(levels)), objectives, strict=True
     ):
-        start = init(member_key, source, sizes, activation="silu", output="linear")
+        start = init(member_key, source, sizes, activation="silu", output="linear", gaps=True)
         model, history = fit(
             member_key,
             start,
@@ -112,32 +100,30 @@ def fit_detector(
         )
         members.append((model, _whitening(model, sample), history))
     ensemble, whitening, history = arrays.stacked(members)
-    centre, remainder = (
-        (scaling.centre, None) if origin is None else (jnp.asarray(origin), scaling.centre)
-    )
-    return Detector(centre, scaling.scale, ensemble, whitening, remainder), history  # type: ignore[arg-type]
+    return Detector(jax.device_put(columns), ensemble, whitening), history  # type: ignore[arg-type]
+
+
+def _tame_rows(columns: Columns, x: ArrayLike, name: str = "x") -> Data:
+    return columns.one_hot(columns.tamed(columns.cells(x, name)))
+
+
+def _opened(x: Rows, weight: Rows | None) -> tuple[Columns, Source]:
+    if not sources.is_stream(x):
+        columns = fit_columns(x, weight, "ranges")  # type: ignore[arg-type]
+        return columns, sources.opened(_tame_rows(columns, x), None, weight, gaps=True)  # type: ignore[arg-type]
+    source = sources.opened(x, None, weight, gaps=True).repeatable()
+    columns = fit_columns(source.head.examples.x, source.head.examples.weight, "ranges")
+
+    def scaled(table: Table) -> Table:
+        return tables.checked(
+            _tame_rows(columns, table.examples.x), None, table.examples.weight, gaps=True
+        )
+
+    return columns.replace(names=source.head.names), source.then(scaled)
 
 
 def _renamed(callback: Callback, stage: str, report: Report) -> object:
     return callback(report._replace(stage=stage))
-
-
-@jit(ONCE)
-def _scaling(sample: Data) -> _Scaling:
-    """Gives each column the same range, and the table a mean variance of 1.
-
-    Standardising instead would blow up rare binary columns and the bulk of heavy-tailed ones.
-    """
-    ordered, tail = jnp.sort(sample, 0), len(sample) // 100
-    low, high = ordered[tail], ordered[-1 - tail]
-    reach = jnp.where(high > low, WILD * (high - low), jnp.inf)
-    low, high = jnp.maximum(ordered[0], low - reach), jnp.minimum(ordered[-1], high + reach)
-    extent = jnp.where(high > low, high - low, jnp.where(low == 0, 1, jnp.abs(low)))
-    unit = (jnp.clip(sample, low, high) - low) / extent
-    spread = jnp.sqrt(unit.var(0).mean())
-    return _Scaling(
-        low + extent * unit.mean(0), extent * jnp.where(spread > 0, spread, 1), low, high
-    )
 
 
 @jit(ONCE)
@@ -155,7 +141,10 @@ def _whitening(model: Model, sample: Data) -> Array:
 
 
 def _residual(model: Model, x: Array) -> Array:
-    return models.output(model, x) - x
+    """A gap is first filled as the model sees fit, and has no residual."""
+    gaps = jnp.isnan(x)
+    x = jnp.where(gaps, denoised(model, x), x)
+    return jnp.where(gaps, 0, models.output(model, x) - x)
 
 
 def _whitened_squares(whitening: Array, r: Array) -> Array:
@@ -163,13 +152,14 @@ def _whitened_squares(whitening: Array, r: Array) -> Array:
 
 
 def _squared_errors(model: Model, x: Array) -> Array:
-    return _residual(model, x) ** 2
+    return (models.output(model, x) - x) ** 2
 
 
-def _detector_scores(model: Detector, x: Array) -> Array:
-    z = jnp.clip((x - model.centre) / model.scale, -FARTHEST, FARTHEST)
+def _detector_scores(model: Detector, cells: Array) -> Array:
+    z, owners = jnp.asarray(model.columns.one_hot(cells)), model.columns.owners
     each = jax.vmap(lambda member, whitening: _whitened_squares(whitening, _residual(member, z)))
-    return each(model.ensemble, model.whitening).mean(0)
+    scores = each(model.ensemble, model.whitening).mean(0)
+    return scores if z.shape == cells.shape else jnp.zeros_like(cells).at[..., owners].add(scores)
 
 
 def _by_feature(score: Partial, x: Array) -> Array:
@@ -187,25 +177,26 @@ def anomaly_score(model: Model | Detector, x: ArrayLike, *, per_feature: bool = 
     score is the squared reconstruction error.
     """
     if not isinstance(model, Detector):
+        provenance.check_names(model, frames.names(x))
         score, width = Partial(_squared_errors, model), networks.features(model)
     else:
-        if model.remainder is not None:
-            x = values.relative_to(model.centre, x)  # before the rows are rounded
-            model = model.replace(centre=model.remainder, remainder=None)
         score, width = Partial(_detector_scores, model), len(model.centre)
-    return inference.run(
-        _by_feature if per_feature else _by_row, score, x, width, chunk=SCORED_TOGETHER
-    )
+        x = model.columns.cells(x)
+    each = _by_feature if per_feature else _by_row
+    return inference.run(each, score, x, width, isinstance(model, Detector), SCORED_TOGETHER)
 
 
 def rows_needed(false_positive_rate: float) -> int:
     return math.ceil(1 / settings.number("false_positive_rate", false_positive_rate) - 1 - 1e-9)
 
 
-def anomaly_threshold(scores: ArrayLike, false_positive_rate: float) -> float:
+def anomaly_threshold(
+    scores: ArrayLike, false_positive_rate: float, *, sample_weight: ArrayLike | None = None
+) -> float:
     """The score that new normal rows exceed, on average, at no more than `false_positive_rate`.
 
-    `scores` must be those of normal rows that the model was not trained on.
+    `scores` must be those of normal rows that the model was not trained on. With their
+    `sample_weight`, the rate is a share of the weight.
     """
     scores, needed = np.asarray(arrays.array(scores, "scores")), rows_needed(false_positive_rate)
     if scores.ndim != 1 or not np.isfinite(scores).all():
@@ -216,5 +207,8 @@ def anomaly_threshold(scores: ArrayLike, false_positive_rate: float) -> float:
             f"hold out at least {needed} normal rows, or raise the rate"
         )
     # A new row is as likely to fall in any of the n + 1 gaps between the sorted scores.
-    above = math.floor((len(scores) + 1) * false_positive_rate + 1e-9)
-    return float(np.sort(scores)[-min(max(above, 1), len(scores))])
+    given = np.ones(len(scores)) if sample_weight is None else sample_weight
+    order = np.argsort(-scores)
+    weight = np.asarray(values.weights(given, scores.shape, "sample_weight"), float)[order]
+    above = weight.cumsum() <= (weight.sum() + weight.mean()) * false_positive_rate * (1 + 1e-9)
+    return float(scores[order[max(above.sum() - 1, 0)]])

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from jaxae import inference
 from jaxae.core import models
 from jaxae.core.models import Model
-from jaxae.data import arrays, chunks, networks
+from jaxae.data import arrays, chunks, frames, networks, provenance
 from jaxae.data.arrays import Data
 
 
@@ -24,5 +24,6 @@ def restore(model: Model, x: ArrayLike) -> Data:
 
     Train the model with `noise="missing"`, or else `"mask"`, at about the share that is missing.
     """
+    provenance.check_names(model, frames.names(x))
     filled = inference.run(_restored, model, x, networks.features(model), gaps=True)
     return chunks.observed_from(arrays.array(x), filled)

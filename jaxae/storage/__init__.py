@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxae.core import models
 from jaxae.core.models import Autoencoder, Classifier
-from jaxae.data import files, networks
+from jaxae.data import files, networks, provenance
 from jaxae.data.files import Json
 from jaxae.methods.anomalies import Detector
 from jaxae.storage.outlines import Builder, MissingPiece, Outliner, from_format_1
@@ -22,19 +22,25 @@ _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, Recursio
 
 
 def save(path: str | os.PathLike[str], model: object) -> None:
-    """Writes an `Autoencoder`, stack, `Classifier` or `Detector` to a safetensors file.
+    """Writes an `Autoencoder`, stack, `Classifier`, `Regressor`, `Detector` or fitted estimator.
 
-    A model may hold your own classes and named functions, or be a pytree of your own: the file
-    keeps their names and arrays, and `load` must be given them. An earlier file at `path` stays
-    whole until the new one is complete.
+    The file is safetensors, with no pickle. A model may hold your own classes and named functions,
+    or be a pytree of your own: the file keeps their names and arrays, and `load` must be given
+    them. An earlier file at `path` stays whole until the new one is complete.
     """
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"save takes the path first, then the model; got {type(path).__name__}")
-    _check(model)
+    if is_estimator := hasattr(model, "get_params") and hasattr(model, "__sklearn_tags__"):
+        from jaxae.storage import estimators  # scikit-learn is slow to import
+
+        model = estimators.as_record(model)
+    else:
+        _check(model)
     outliner = Outliner()
     outline = json.loads(json.dumps(outliner.outline(model, "model")))
+    outline = {"estimator": outline} if is_estimator else outline
     try:
-        _check(Builder(outliner.arrays, outliner.pieces).build(outline, "model"))
+        _built(Builder(outliner.arrays, outliner.pieces), outline)
     except _DAMAGE as error:
         raise ValueError(
             f"this model could not be rebuilt from its fields ({error}), so it was not saved"
@@ -56,9 +62,8 @@ def load(path: str | os.PathLike[str], classes: Iterable[Callable[..., object]] 
         outline = description["model"]
         if description["checksum"] != _checksum(outline, arrays):
             raise ValueError("its checksum is wrong")
-        outline = from_format_1(outline) if version == 1 else outline
-        model = Builder(arrays, pieces).build(outline, "model")
-        _check(model)
+        outline = from_format_1(outline, arrays) if version == 1 else outline
+        return _built(Builder(arrays, pieces), outline)
     except MissingPiece as missing:
         raise ValueError(
             f"{path} holds your own {missing}; pass it, as in load(path, classes=[{missing}])"
@@ -67,7 +72,21 @@ def load(path: str | os.PathLike[str], classes: Iterable[Callable[..., object]] 
         raise ValueError(
             f"{path} is damaged or is not a model ({error}); use a whole file from jaxae.save"
         ) from None
-    return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, model)
+
+
+def _built(builder: Builder, outline: Json) -> object:
+    if isinstance(outline, dict) and "estimator" in outline:
+        from jaxae.storage import estimators
+
+        return estimators.from_record(_on_device(builder.build(outline["estimator"], "model")))  # type: ignore[arg-type]
+    _check(model := builder.build(outline, "model"))
+    return _on_device(model)
+
+
+def _on_device(model: object) -> object:
+    placed = jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, model)
+    provenance.carried(model, placed)
+    return placed
 
 
 def _checksum(outline: Json, arrays: dict[str, np.ndarray]) -> int:

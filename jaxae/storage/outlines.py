@@ -12,15 +12,19 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxae.core import activations
-from jaxae.core.models import Autoencoder, Classifier, Dense
+from jaxae.core.models import Autoencoder, Classifier, Dense, Regressor
 from jaxae.core.pytrees import Function
+from jaxae.data import columns, provenance
+from jaxae.data.columns import Columns
 from jaxae.data.files import Json
 from jaxae.methods.anomalies import Detector
+from jaxae.methods.tables.imputer import Imputer
+from jaxae.methods.tables.knots import Knots
 
 Piece: TypeAlias = Callable[..., object]  # a class or a function
 
 _UNITS = (activations.Elementwise, activations.TopK, activations.JumpReLU)
-_RECORDS = (Dense, Autoencoder, Classifier, Detector, *_UNITS)
+_RECORDS = (Dense, Autoencoder, Classifier, Regressor, Detector, Columns, Imputer, Knots, *_UNITS)
 _FUNCTIONS = "celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6"
 _FUNCTIONS += " selu sigmoid silu soft_sign softmax softplus sparse_plus squareplus tanh"
 KNOWN: dict[str, Piece] = {
@@ -77,7 +81,9 @@ class Outliner:
             }
         if (names := _field_names(node)) is not None:
             fields = self._each({name: getattr(node, name) for name in names}, path)
-            return self._named(type(node), path) | {"fields": fields}
+            note = provenance.of(node) if isinstance(node, Dense) else None
+            trained_on = {"trained_on": note._asdict()} if note else {}
+            return self._named(type(node), path) | {"fields": fields} | trained_on
         if callable(node) and hasattr(node, "__name__"):
             return self._named(node, path)
         raise ValueError(
@@ -129,20 +135,36 @@ class Builder:
         if not isinstance(piece, type):
             raise ValueError("only a class may be called")
         args = self.build(outline.get("args", []), path)
-        return piece(*args, **self._each(outline["fields"], path))  # type: ignore[misc]
+        record = piece(*args, **self._each(outline["fields"], path))  # type: ignore[misc]
+        if note := outline.get("trained_on"):
+            note = provenance.Note(**note | {"names": note["names"] and tuple(note["names"])})
+            provenance.attach(record, note)
+        return record
 
     def _each(self, parts: Mapping[str, Json], path: str) -> dict[str, object]:
         return {name: self.build(part, f"{path}.{name}") for name, part in parts.items()}
 
 
-def from_format_1(outline: Json) -> Json:
+def from_format_1(outline: Json, arrays: dict[str, np.ndarray]) -> Json:
+    """The outline of today. A detector had only a centre and a scale; `arrays` gains the rest."""
+    outline = _with_fields(outline)
+    if isinstance(outline, dict) and outline["known"] == "Detector":
+        fields, outliner = outline["fields"], Outliner()
+        del fields["centre"], fields["scale"]
+        plain = columns.plain(arrays["model.centre"], arrays["model.scale"])
+        fields["columns"] = outliner.outline(plain, "model.columns")
+        arrays |= outliner.arrays
+    return outline
+
+
+def _with_fields(outline: Json) -> Json:
     """There, a record's fields stood beside its `type`, and only two of them were plain values."""
     if isinstance(outline, list):
-        return list(map(from_format_1, outline))
+        return list(map(_with_fields, outline))
     if not isinstance(outline, dict):
         return outline
     fields = {
-        name: {"value": part} if name in ("activation", "k") else from_format_1(part)
+        name: {"value": part} if name in ("activation", "k") else _with_fields(part)
         for name, part in outline.items()
         if name != "type"
     }

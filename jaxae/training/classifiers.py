@@ -1,15 +1,15 @@
-"""The trainers of a classifier. They take the keywords that `trainers` describes."""
+"""The trainers of a classifier or regressor. They take the keywords that `trainers` describes."""
 
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
 from jaxae.core import models
-from jaxae.core.models import Classifier, Model
+from jaxae.core.models import Classifier, Model, Regressor
 from jaxae.core.noises import Noise, RowNoise
 from jaxae.core.pytrees import Setting
 from jaxae.core.seeds import derive, seed_of
-from jaxae.core.supervision import Supervision
+from jaxae.core.supervision import Regression, Supervision
 from jaxae.data import arrays, networks, settings, sharding, sources
 from jaxae.data.sources import Rows
 from jaxae.data.streams import StreamError
@@ -17,7 +17,7 @@ from jaxae.solvers.adam import Adam
 from jaxae.solvers.optax import as_solver
 from jaxae.training import greedy, initialisation, objectives
 from jaxae.training.history import Callback, History, Report
-from jaxae.training.objectives import Needs, Validation
+from jaxae.training.objectives import Validation
 from jaxae.training.run import Options, train
 from jaxae.training.starting import Task
 from jaxae.training.trainers import AnySolver, Folder
@@ -31,6 +31,7 @@ def fit_head(
     solver: AnySolver = Adam(),
     *,
     num_classes: int | None = None,
+    regression: bool = False,
     weight_decay: Setting = 1e-4,
     bias: bool = True,
     sample_weight: Rows | None = None,
@@ -45,15 +46,21 @@ def fit_head(
 
     Labels are whole numbers from 0, and `num_classes` defaults to the largest plus one; for a
     stream, among its first 4,096 rows. Leave out `y` if `x` is a stream of pairs.
+
+    With `regression`, `y` is [rows] or [rows, targets], and the result a `Regressor`. Its squared
+    error is in the units of `y`, so give several targets like scales.
     """
     seed, solver = seed_of(settings.key(key)), as_solver(solver)
-    loss = objectives.supervision(Supervision(weight_decay))
+    loss = objectives.supervision((Regression if regression else Supervision)(weight_decay))
     encoders = () if isinstance(stack, tuple) and not stack else networks.encoders(stack)
     features = len(encoders[0].w) if encoders else None
     source = sources.opened(x, y, sample_weight, features=features, target_name="y")
     source = source.repeatable() if solver.counts_epochs else source
-    classes = objectives.labels_of(source.head, num_classes)[1]
-    needs = Needs(source.head.features, classes=classes)
+    targets = objectives.targets_of(source.head) if regression else None
+    outputs = (
+        objectives.labels_of(source.head, num_classes)[1] if targets is None else targets.shape[1]
+    )
+    needs = objectives.for_head(loss, source.head.features, outputs)
     source, held_out = needs.opened(source), needs.validation(validation)
     mesh = mesh or sharding.mesh_of(source.head.examples.x)
     if encoders:
@@ -61,9 +68,11 @@ def fit_head(
         held_out = held_out and greedy.through(models.encode, stack, held_out)
     dtype = arrays.floats(np.empty(0, source.head.examples.x.dtype)).dtype
     head = initialisation.head(
-        derive(seed, 0), source.head.features, classes, dtype, source.head.value_range
+        derive(seed, 0), source.head.features, outputs, dtype, source.head.value_range
     )
-    model = Classifier((), head if bias else head.replace(b=None))
+    if targets is not None:
+        head = head.replace(w=head.w * targets.std(0), b=head.b + targets.mean(0))
+    model = (Regressor if regression else Classifier)((), head if bias else head.replace(b=None))
 
     def whole(top: object) -> Classifier:
         assert isinstance(top, Classifier)
@@ -106,7 +115,9 @@ def finetune(
     checkpoint: Folder | None = None,
     progress: bool | None = None,
 ) -> tuple[Classifier, History]:
-    """Trains the head and every encoder on the labels. Any of these numbers may be a schedule.
+    """Trains the head and every encoder on the labels, or on a `Regressor`'s targets.
+
+    Any of these numbers may be a schedule.
 
     - `weight_decay`: λ, on the head's matrix alone.
     - `corruption`, `noise`: input noise, as in `corrupt`. `dropout` acts on each layer's codes.
@@ -117,7 +128,7 @@ def finetune(
       a radius collapses the predictions: see `choose_radius`.
     """
     seed, solver = seed_of(settings.key(key)), as_solver(solver)
-    given = Supervision(
+    given = (Regression if isinstance(classifier, Regressor) else Supervision)(
         weight_decay, corruption, noise, dropout, label_smoothing, consistency, radius
     )
     loss, needs = objectives.for_model(given, classifier)

@@ -7,7 +7,7 @@ from jaxae.core.batch import Loss
 from jaxae.core.objective import Objective
 from jaxae.core.pytrees import T, schedules
 from jaxae.core.seeds import seed_of
-from jaxae.data import chunks, settings
+from jaxae.data import chunks, provenance, settings
 from jaxae.data.arrays import owned
 from jaxae.data.compilation import marked, tracing
 from jaxae.data.examples import Layout
@@ -32,6 +32,7 @@ def _metrics(
             f"{min(scheduled)} is a schedule; say at which step to read it, with step="
         )
     source = needs.opened(x, target, sample_weight).repeatable()
+    provenance.check_names(model, source.head.names)
     head, model = source.head, marked(owned(model), source.head.value_range, loss)
     context = Context(owned(loss), seed, head.value_range, 0.0, 1.0, None, "highest")  # type: ignore[arg-type]
     context = starting.with_code(context, model, head)

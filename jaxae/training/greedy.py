@@ -11,7 +11,7 @@ from jaxae.core.models import Autoencoder
 from jaxae.core.objective import Objective
 from jaxae.core.pytrees import Scalar, T, static
 from jaxae.core.starts import Design
-from jaxae.data import networks, settings
+from jaxae.data import networks, provenance, settings
 from jaxae.data.arrays import owned
 from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
@@ -86,4 +86,5 @@ def codes(layer: Autoencoder, x: Array) -> Array:
 
 def through(fn: Callable[[T, Array], Array], model: T, source: Source) -> Source:
     """The source of `fn(model, x)`."""
+    provenance.check_names(model, source.head.names)
     return source.then(lambda table: table.mapped(fn, model))

@@ -88,7 +88,7 @@ def overhearing() -> Iterator[list[Array]]:
         _overheard.reset(token)
 
 
-def announce(status: Array | np.ndarray, name: str) -> None:
+def announce(status: Array | np.ndarray, name: str, warns: bool = True) -> None:
     """Raises if a run diverged, and warns if it learnt nothing. `status` may have a case axis."""
     if is_tracer(status):
         if (statuses := _overheard.get()) is not None:
@@ -99,7 +99,12 @@ def announce(status: Array | np.ndarray, name: str) -> None:
             message = f"training {name}{cases.tolist() if np.ndim(status) else ''} {REASONS[bad]}"
             if bad == Status.DIVERGED:
                 raise ValueError(message)
-            warnings.warn(message, stacklevel=_frames_to_the_caller())
+            if warns:
+                warn(message)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=_frames_to_the_caller())
 
 
 def _frames_to_the_caller() -> int:

@@ -14,7 +14,7 @@ from jaxae.core.models import Autoencoder
 from jaxae.core.objective import Objective
 from jaxae.core.pytrees import Scalar, T, is_off
 from jaxae.core.starts import Design
-from jaxae.core.supervision import Supervision
+from jaxae.core.supervision import Regression, Supervision
 from jaxae.data import arrays, networks, settings, sources, values
 from jaxae.data.arrays import Axes
 from jaxae.data.compilation import is_tracer, marked, required
@@ -39,11 +39,12 @@ class Needs(NamedTuple):
     classes: int | None = None
     slack: float = 1e-5  # by which targets may pass the output's range
     axes: Axes = None
+    supervised: bool = False  # so that there must be a target, which is called y
 
     def opened(
         self, x: Rows, target: Rows | None = None, weight: Rows | None = None, name: str = "x"
     ) -> Source:
-        label = name.replace("x", "target" if self.classes is None else "y")
+        label = name.replace("x", "y" if self.supervised else "target")
         options = {"features": self.features, "gaps": self.gaps, "name": name, "target_name": label}
         source = sources.opened(x, target, weight, axes=self.axes, **options)  # type: ignore[arg-type]
         if self.classes is not None:
@@ -54,13 +55,13 @@ class Needs(NamedTuple):
         if given is None:
             return None
         several = isinstance(given, tuple) or (
-            self.classes and isinstance(given, list) and len(given) == 2
+            self.supervised and isinstance(given, list) and len(given) == 2
         )
         parts = tuple(given) if several else (given,)  # type: ignore[arg-type]
         if not 1 <= len(parts) <= 3 or (
-            self.classes and not several and not sources.is_stream(given)
+            self.supervised and not several and not sources.is_stream(given)
         ):
-            wanted = "a pair, (x, y)" if self.classes else "x or (x, target)"
+            wanted = "a pair, (x, y)" if self.supervised else "x or (x, target)"
             raise ValueError(f"validation must be {wanted}, with any weights as a third entry")
         source = self._replace(output=None).opened(*parts, name="validation x")  # type: ignore[misc]
         if like and like.head.examples.target is not None and source.head.examples.target is None:
@@ -73,6 +74,8 @@ class Needs(NamedTuple):
         if self.output is None:
             return table
         if target is None:
+            if self.supervised:
+                raise _no_target(label)
             if table.features != self.output.width:
                 raise ValueError(
                     f"the model has {self.output.width} outputs but {name} has {table.features} "
@@ -102,8 +105,19 @@ def with_labels(classes: int, name: str, table: Table) -> Table:
 
 def labels_of(table: Table, classes: int | None, name: str = "y") -> tuple[arrays.Data, int]:
     if table.examples.target is None:
-        raise ValueError(f"{name} is missing; pass the labels, or a stream of pairs (x, y)")
+        raise _no_target(name)
     return values.labels(table.examples.target, table.rows, classes, name)
+
+
+def targets_of(table: Table) -> arrays.Data:
+    """A sample of a regressor's, [rows, targets]."""
+    if table.examples.target is None:
+        raise _no_target("y")
+    return arrays.floats(table.sample(1024).target).reshape(1024, -1)  # type: ignore[arg-type]
+
+
+def _no_target(name: str) -> ValueError:
+    return ValueError(f"{name} is missing; pass it, or a stream of pairs (x, y)")
 
 
 def for_model(objective: Loss[T] | Objective, model: T) -> tuple[TrainingLoss, Needs]:
@@ -112,7 +126,7 @@ def for_model(objective: Loss[T] | Objective, model: T) -> tuple[TrainingLoss, N
     networks.trainable(model)
     if isinstance(loss, Supervision):
         features = networks.features(model, classifier=True)
-        return supervision(loss), Needs(features, classes=models.layers_in(model)[-1].w.shape[1])
+        return supervision(loss), for_head(loss, features, models.layers_in(model)[-1].w.shape[1])
     if not isinstance(loss, Objective):
         return loss, Needs(gaps=getattr(objective, "gaps", False))
     encoders = networks.encoders(model)
@@ -140,9 +154,17 @@ def for_design(
     return loss, code_mean + 0.5 * (code_mean == 0), names.noise(loss.noise).leaves_gaps
 
 
+def for_head(loss: Supervision, features: int, outputs: int) -> Needs:
+    if isinstance(loss, Regression):
+        return Needs(features, output=Output(activations.LINEAR, outputs), supervised=True)
+    return Needs(features, classes=outputs, supervised=True)
+
+
 def supervision(loss: Supervision) -> Supervision:
     if names.noise(loss.noise).leaves_gaps:
         raise ValueError('a classifier has no fill for noise="missing"; use "mask"')
+    if isinstance(loss, Regression) and not is_off(loss.label_smoothing):
+        raise ValueError("a regressor has no labels to smooth; leave out label_smoothing")
     return settings.numbers_of(loss)
 
 

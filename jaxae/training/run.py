@@ -10,8 +10,9 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxae.core.models import is_dictionary
+from jaxae.core.own_loss import OwnLoss
 from jaxae.core.pytrees import learnt, schedules
-from jaxae.data import chunks, settings, sharding
+from jaxae.data import chunks, provenance, settings, sharding
 from jaxae.data.arrays import Data
 from jaxae.data.compilation import ONCE, is_tracer, jit, on_cpu, spoilt, tracing
 from jaxae.data.examples import Examples, Layout
@@ -46,12 +47,15 @@ class Options(NamedTuple):
     progress: bool | None = None
     last: bool = True  # whether the trainer has no stage after this
     model_from_data: bool = False  # so that another stream would have started it elsewhere
+    warns: bool = True  # if nothing was learnt; an ensemble is judged as a whole
+    block: int = BLOCK_STEPS  # the most steps between two checks
 
 
 def train(task: Task, options: Options) -> tuple[object, History]:
     settings.count("patience", options.patience)
     if options.callback is not None and not callable(options.callback):
         raise ValueError(f"callback must be a function of a report, got {options.callback!r}")
+    _check_names(task)
     mesh = options.mesh or sharding.mesh_of(task.source.head.examples.x)
     options = options._replace(mesh=sharding.auto_mesh(mesh))
     if task.solver.counts_epochs:
@@ -59,6 +63,8 @@ def train(task: Task, options: Options) -> tuple[object, History]:
         task = task._replace(source=task.source.repeatable(), unlabelled=unlabelled)
     if not tracing(task):
         model, history = _train(task, options, traced=False)
+        if not isinstance(task.objective, OwnLoss):  # which may feed the model anything
+            provenance.record(task.model, model, task.source.head)
     elif options.checkpoint is not None or options.callback is not None:
         what = "a callback cannot be run" if options.callback else "a checkpoint cannot be written"
         raise ValueError(f"{what} under jit, vmap or sweep; drop one of them")
@@ -67,8 +73,15 @@ def train(task: Task, options: Options) -> tuple[object, History]:
             lambda arrays: _train(arrays._replace(gaps=task.gaps), options, traced=True),
             task._replace(gaps=None),  # type: ignore[arg-type]
         )
-    announce(history.status, f"({options.stage})")
+    announce(history.status, f"({options.stage})", options.warns)
     return model, history
+
+
+def _check_names(task: Task) -> None:
+    names = task.source.head.names
+    provenance.check_names(task.model, names)
+    for name, other in (("validation x", task.validation), ("unlabelled", task.unlabelled)):
+        provenance.same_names(names, None if other is None else other.head.names, name)
 
 
 def _train(task: Task, options: Options, traced: bool) -> tuple[object, History]:
@@ -82,7 +95,9 @@ def _train(task: Task, options: Options, traced: bool) -> tuple[object, History]
     layout = Layout(chunks.widest(task.model), task.objective.ignores_padding, traced, mesh)
     training = task.source.reader(layout)
     validation = None if task.validation is None else task.validation.reader(layout)
-    runner = Runner(_batching(task, plan), training, validation, options.patience, start.metrics)
+    runner = Runner(
+        _batching(task, plan, options.block), training, validation, options.patience, start.metrics
+    )
     readers = [] if plan.batch_size is None else [training]
     readers += [] if task.unlabelled is None else [task.unlabelled.reader(layout)]
     if traced:
@@ -105,11 +120,11 @@ def _train(task: Task, options: Options, traced: bool) -> tuple[object, History]
     return model, history
 
 
-def _batching(task: Task, plan: Plan) -> Batching:
+def _batching(task: Task, plan: Plan, most: int) -> Batching:
     if plan.batch_size is None:
         return Batching(plan.steps, 1, 0)
     sources = list(filter(None, (task.source, task.unlabelled)))
-    most = BLOCK_STEPS if all(isinstance(s, Table) for s in sources) else STREAM_BLOCK_STEPS
+    most = most if all(isinstance(s, Table) for s in sources) else STREAM_BLOCK_STEPS
     room = 1 if on_cpu() else ACCELERATOR_ROOM
     room *= DICTIONARY_ROOM if is_dictionary(task.model) else 1
     rows = min(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from messy import people, with_gaps
 from reference import assert_close
 from sklearn.metrics import roc_auc_score
 
@@ -94,3 +95,24 @@ def test_ctrl_c_stops_a_detector():
             assert child.wait(120) == 0  # the whole run would take hours
         finally:
             child.kill()
+
+
+def test_a_frame_with_sentinels_gaps_and_categories(key):
+    table, new = with_gaps(people(1000), 0.05), people(300, seed=1)
+    table = table.assign(height=table.height.mask(np.arange(1000) < 15, -9999))
+    detector, _ = jaxae.fit_detector(key, table, solver=Adam(steps=600))
+    usual = jaxae.anomaly_score(detector, new)
+    assert_close(jaxae.anomaly_score(detector, new.iloc[:, ::-1]), usual)
+    for change in ({"height": new.height + 15}, {"zone": 30 - new.zone.astype(int)}):
+        assert np.median(jaxae.anomaly_score(detector, new.assign(**change))) > np.quantile(
+            usual, 0.95
+        )
+    why = jaxae.anomaly_score(detector, new.assign(mass=np.nan), per_feature=True)
+    assert why.shape == new.shape
+    assert np.median(why.sum(1)) < 2 * np.median(usual)
+
+
+def test_a_weighted_threshold_flags_that_share_of_the_weight():
+    scores, weight = np.arange(1000.0), np.repeat([1, 9], 500)
+    threshold = jaxae.anomaly_threshold(scores, 0.09, sample_weight=weight)
+    assert weight[scores > threshold].sum() / weight.sum() == pytest.approx(0.09, abs=0.003)

@@ -1,0 +1,246 @@
+"""The columns of a data frame, or of an array of objects: each holds numbers or categories."""
+
+import collections
+import contextlib
+import datetime
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+Native: TypeAlias = Any  # a frame or series of any library that narwhals knows, or an array
+Category: TypeAlias = str | float
+Categories: TypeAlias = tuple[Category, ...]
+
+UNSEEN = -1.0  # the code of a category that is not in the list
+MOST_CATEGORIES = 256  # the rarer ones count as unseen
+# Past so many distinct values, text that is nearly all distinct, or numbers, is no category.
+FEW, NEARLY_ALL = 20, 0.9
+_NONE = np.array(None)
+_DATE = re.compile(r"(\d{4}([-/])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d{4})([ T].*)?")
+_IDENTIFIER = re.compile(r"(?i:(.*[ _.])?(id|index)|id[ _].*|unnamed: 0)|.*[a-z]I[Dd]")
+
+
+class Column(NamedTuple):
+    """`values` are floats with NaN for a gap, or else objects with None."""
+
+    title: str  # for messages
+    values: np.ndarray
+    declared: bool = False  # as categorical, by its dtype
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.values.dtype != object
+
+    @property
+    def gaps(self) -> np.ndarray:
+        return np.isnan(self.values) if self.is_numeric else np.equal(self.values, _NONE)
+
+
+def is_frame(x: object) -> bool:
+    return nw.dependencies.is_into_dataframe(x)
+
+
+def names(x: Native) -> tuple[str, ...] | None:
+    """A frame's column names. pandas' default numbering is no name."""
+    if not is_frame(x):
+        return None
+    found = list(x.columns if hasattr(x, "dtypes") else nw.from_native(x).columns)
+    return None if found == list(range(len(found))) else tuple(map(str, found))
+
+
+def title(index: int, known: Sequence[str] | None) -> str:
+    return f"column {index if known is None else repr(known[index])}"
+
+
+def _series(x: Native) -> list[nw.Series]:
+    if nw.dependencies.is_pandas_dataframe(x):  # whose names may repeat
+        x = x.set_axis(range(x.shape[1]), axis=1)
+    return list(nw.from_native(x, eager_only=True).iter_columns())
+
+
+def columns(x: object, name: str = "x") -> list[Column]:
+    known = names(x)
+    if not is_frame(x):
+        cells = np.asarray(x, object).T
+        return [_of_objects(f"{title(i, known)} of {name}", c) for i, c in enumerate(cells)]
+    return [_of_series(f"{title(i, known)} of {name}", s) for i, s in enumerate(_series(x))]
+
+
+def _of_series(title: str, series: nw.Series) -> Column:
+    dtype = series.dtype
+    if dtype.is_temporal():
+        raise _dates(title)
+    if dtype.is_numeric() or dtype == nw.Boolean:
+        wide = nw.Float32 if dtype == nw.Float32 else nw.Float64
+        return Column(title, series.cast(wide).to_numpy())
+    values = np.fromiter(series.to_list(), object)
+    values[series.is_null().to_numpy()] = None
+    if dtype in (nw.Categorical, nw.Enum):
+        return Column(title, values, declared=True)
+    return _of_objects(title, values)
+
+
+def _of_objects(title: str, values: np.ndarray) -> Column:
+    kinds = set(map(type, values))
+    if any(issubclass(kind, datetime.date | datetime.time | np.datetime64) for kind in kinds):
+        raise _dates(title)
+    if kinds - {str, type(None)}:
+        values = np.where(gaps_in(values), _NONE, values)
+    if any(issubclass(kind, str) for kind in kinds):
+        return Column(title, values)
+    try:
+        return Column(title, values.astype(float))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{title} holds neither numbers nor text: {error}") from None
+
+
+def gaps_in(values: np.ndarray) -> np.ndarray:
+    """None, NaN and pandas' NA."""
+    if values.dtype != object:
+        return values != values
+    gaps = (
+        v is None or type(v).__name__ == "NAType" or (v != v) is True or (v != v) is np.True_
+        for v in values
+    )
+    return np.fromiter(gaps, bool)
+
+
+def _dates(title: str) -> ValueError:
+    return ValueError(
+        f"{title} holds dates or times; drop it, or turn it into the numbers that matter, such "
+        "as the month, the weekday or the days since a start"
+    )
+
+
+def numbers_of(column: Column) -> np.ndarray:
+    """Refuses categories, unless there is none in these rows."""
+    if column.is_numeric:
+        return column.values
+    if len(found := column.values[~column.gaps]):
+        text = next((value for value in found if not _is_number(value)), found[0])
+        raise ValueError(
+            f"{column.title} must hold numbers, but has the category or text {text!r}; "
+            "convert or drop it, and write a gap as NaN"
+        )
+    return np.full(len(column.values), np.nan)
+
+
+def _is_number(value: Category) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        float(value.replace(",", "") if isinstance(value, str) else value)
+        return True
+    return False
+
+
+def _plain(value: object) -> Category:
+    """As a file can hold it."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, str | int | float) else str(value)
+
+
+def categories_of(column: Column, name: str | None) -> Categories | None:
+    """The commonest first; None for numbers. Refuses what is neither."""
+    present = column.values[~column.gaps]
+    identifiers = ValueError(
+        f"{column.title} has a different value in nearly every row, as identifiers and free text "
+        "do, so nothing can be learnt from it; drop it"
+    )
+    if column.is_numeric:
+        named = _IDENTIFIER.fullmatch(name or "") and (present == present.round()).all()
+        if named and len(np.unique(present)) == len(present) > FEW:
+            raise identifiers
+        return None
+    counts = collections.Counter(present)
+    found = sorted(counts, key=lambda value: (-counts[value], str(value)))
+    if found and all(_DATE.fullmatch(str(value)) for value in found[:FEW]) and not column.declared:
+        raise _dates(column.title)
+    if len(found) > FEW:
+        words = [value for value in found if not _is_number(value)]
+        if len(words) < (1 - NEARLY_ALL) * len(found) and not column.declared:
+            raise ValueError(
+                f"{column.title} holds numbers as text, such as {(words or found)[0]!r}; convert "
+                "it, with NaN for a gap, or if they are codes give it a categorical dtype"
+            )
+        if len(found) > NEARLY_ALL * len(present):
+            raise identifiers
+    return tuple(map(_plain, found[:MOST_CATEGORIES])) or None
+
+
+def codes_of(column: Column, categories: Categories) -> np.ndarray:
+    """Each value's place among the `categories`, or `UNSEEN`; NaN for a gap."""
+    places = {category: place for place, category in enumerate(categories)}
+    seen = {value: places.get(_plain(value), UNSEEN) for value in set(column.values[~column.gaps])}
+    if seen and column.is_numeric and all(isinstance(category, str) for category in categories):
+        raise ValueError(
+            f"{column.title} holds numbers, but in training it held text, such as {categories[0]!r}"
+        )
+    return np.array([seen.get(value, np.nan) for value in column.values.tolist()])
+
+
+def take(x: Native, rows: np.ndarray) -> Native:
+    if nw.dependencies.is_pandas_dataframe(x):
+        return x.iloc[rows]
+    return nw.from_native(x)[rows].to_native() if is_frame(x) else x[rows]
+
+
+def joined(first: Native, second: Native) -> Native:
+    """The rows of two tables that have the same columns, though perhaps not the same dtypes."""
+    if not is_frame(first):
+        return np.concatenate([first, np.asarray(second)])
+    space = nw.get_native_namespace(first)
+    if nw.dependencies.is_pandas_dataframe(first):
+        second = second if is_frame(second) else space.DataFrame(second, columns=first.columns)
+        both = space.concat([first, second])
+        return both.astype(dict.fromkeys(first.select_dtypes("category"), "category"))
+    second = second if is_frame(second) else space.DataFrame(second, first.columns, orient="row")
+    return space.concat([first, second], how="vertical_relaxed")
+
+
+def filled(x: Native, given: dict[int, tuple[np.ndarray, np.ndarray]]) -> Native:
+    """A copy of a table with, in some of its columns, these rows set to these values."""
+    if isinstance(x, np.ndarray):
+        is_text = any(isinstance(values[0], str) for _, values in given.values())
+        x = x.astype(object if is_text else x.dtype)
+        for i, (rows, values) in given.items():
+            x[rows, i] = values
+        return x
+    series, fills = _series(x), {i: (rows, values.tolist()) for i, (rows, values) in given.items()}
+    if nw.dependencies.is_pandas_dataframe(x):
+        x = x.copy()
+        for i, (rows, values) in fills.items():
+            x.isetitem(i, _filled_pandas(x.iloc[:, i], rows, _as_type(series[i], values)))
+        return x
+    frame = nw.from_native(x, eager_only=True)
+    for i, (rows, values) in fills.items():
+        cells, dtype = np.fromiter(series[i].to_list(), object), series[i].dtype
+        cells[rows] = _as_type(series[i], values)
+        kept = None if dtype == nw.Unknown or not _can_hold(series[i], values) else dtype
+        new = nw.new_series(series[i].name, cells.tolist(), kept, backend=frame.implementation)
+        frame = frame.with_columns(new)
+    return frame.to_native()
+
+
+def _can_hold(series: nw.Series, values: list[Category]) -> bool:
+    """A column that is all gaps may have been given the type of a number, though it is for text."""
+    return not (series.dtype.is_numeric() and isinstance(values[0], str))
+
+
+def _as_type(series: nw.Series, values: list[Category]) -> list[Category]:
+    if not _can_hold(series, values) or isinstance(values[0], str):
+        return values
+    if all(isinstance(value, bool) for value in series.drop_nulls().head(1).to_list() or [None]):
+        return [float(value) >= 0.5 for value in values]
+    return [round(float(value)) for value in values] if series.dtype.is_integer() else values
+
+
+def _filled_pandas(series: Native, rows: np.ndarray, values: list[Category]) -> Native:
+    if series.dtype == "category":
+        new = [value for value in dict.fromkeys(values) if value not in series.cat.categories]
+        series = series.cat.add_categories(new)
+    cells = series.astype(object)
+    cells.iloc[rows] = values
+    is_text = isinstance(values[0], str) and series.dtype.kind in "fiub"
+    return cells if is_text else cells.astype(series.dtype)

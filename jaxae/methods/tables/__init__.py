@@ -1,0 +1,1 @@
+"""Autoencoders for tables, on the cells that `Columns` reads."""

@@ -1,0 +1,81 @@
+"""Each column as a few knots: a number's quantiles, or a category's codes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxae.data.arrays import Data
+from jaxae.data.columns import Columns
+from jaxae.methods.tables import runs
+
+EXAMPLES = 16
+CLOSEST = 1e-3  # of two knots, in a column's units
+
+
+class Knots(struct.PyTreeNode):
+    """All the columns' knots, end to end.
+
+    A value is shared between the two knots around it, so that their weighted mean is the value.
+    """
+
+    is_number: Data  # for each column; the rest are for each knot
+    owner: Data  # its column
+    at: Data
+    below: Data  # the distance to the knot before; infinite for a column's first
+    above: Data
+    usual: Data  # its mean share
+    examples: Data  # [knots, 16]: the column's values, in proportion to their share in the knot
+
+    @property
+    def ordered(self) -> Data:
+        return self.is_number[self.owner]
+
+    def shares(self, cells: Array) -> Array:
+        """[rows, columns] -> [rows, knots]. A gap stays NaN."""
+        distance = cells[:, self.owner] - self.at
+        return (1 - jnp.maximum(distance / self.above, -distance / self.below)).clip(0, 1)
+
+    def ramps(self, cells: Array) -> Array:
+        """The same less its mean, but for a number the share at each knot or above it."""
+        rising = (1 + (cells[:, self.owner] - self.at) / self.below).clip(0, 1)
+        before = jnp.cumsum(self.usual) - self.usual - self.owner  # each column's add up to 1
+        return jnp.where(self.ordered, rising - (1 - before), self.shares(cells) - self.usual)
+
+    def totals(self, values: Array) -> Array:
+        """[rows, knots] -> [rows, columns]."""
+        return jax.ops.segment_sum(values.T, self.owner, len(self.is_number)).T
+
+    def highest(self, scores: Array) -> Array:
+        """The place, among all the knots, of each column's highest score."""
+        best = jax.ops.segment_max(scores.T, self.owner, len(self.is_number)).T[:, self.owner]
+        places = jnp.where(scores == best, jnp.arange(len(self.at)), len(self.at))
+        return jax.ops.segment_min(places.T, self.owner, len(self.is_number)).T
+
+
+def _quantiles(values: np.ndarray, bins: int) -> np.ndarray:
+    """Values of the column itself: all of them, if there are few."""
+    if len(distinct := np.unique(values)) > bins + 1:
+        distinct = np.unique(np.quantile(values, np.linspace(0, 1, bins + 1), method="nearest"))
+    return distinct[np.diff(distinct, prepend=-np.inf) > CLOSEST] if len(distinct) else np.zeros(1)
+
+
+def _of_column(values: np.ndarray, categories: int, bins: int) -> tuple[np.ndarray, ...]:
+    values = values[~np.isnan(values)]
+    at = (np.arange(categories) if categories else _quantiles(values, bins)).astype(float)
+    values = np.sort(np.r_[at, values])
+    totals = np.array([np.interp(values, at, unit).cumsum() for unit in np.eye(len(at))])
+    places = (np.arange(EXAMPLES) + 0.5) / EXAMPLES
+    examples = [values[np.searchsorted(total, places * total[-1])] for total in totals]
+    below, above = np.diff(at, prepend=-np.inf), np.diff(at, append=np.inf)
+    return at, below, above, totals[:, -1] / len(values), np.array(examples)
+
+
+def fit_knots(columns: Columns, cells: np.ndarray, bins: int, weight: np.ndarray | None) -> Knots:
+    sample = np.asarray(columns.tamed(runs.sample(cells, weight)))
+    pairs = zip(sample.T, columns.categories, strict=True)
+    each = [_of_column(values, len(found or ()), bins) for values, found in pairs]
+    owner = np.repeat(np.arange(len(each), dtype=np.int32), [len(parts[0]) for parts in each])
+    joined = (np.concatenate(parts, dtype="f") for parts in zip(*each, strict=True))
+    return Knots(columns.is_number, owner, *joined)

@@ -1,0 +1,84 @@
+"""Filling a table's gaps."""
+
+from typing import Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from jaxae.data import frames, settings
+from jaxae.data.columns import fit_columns
+from jaxae.methods.tables import imputation
+from jaxae.sklearn.base import Seed, TableEstimator, counted, parameters
+
+Table = TypeVar("Table", bound=ArrayLike)
+
+
+@parameters
+class AutoencoderImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
+    """Fills gaps from the rest of their rows. A frame comes back as the same frame, but whole.
+
+    Observed cells and dtypes are untouched. A number's fill is its expected value, within the
+    column's observed range less any wild values; a category's is the likeliest. `members` masked
+    autoencoders, each `hidden` units wide, are averaged.
+    """
+
+    hidden: int = 128
+    members: int = 3
+    epochs: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    random_state: Seed = None
+
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        kept = counted(X := self._table(X, reset=True), sample_weight)
+        self.columns_ = columns = fit_columns(X := kept.of(X), kept.weight, name="X")
+        cells = imputation.known_cells(columns, np.asarray(columns.cells(X)))
+        raw, known = np.asarray(columns.raw(X), float), ~np.isnan(cells)
+        if not (filled := known.any(0)).all():
+            empty = frames.title(filled.argmin(), columns.names)
+            raise ValueError(f"{empty} of X has no value in any row to learn from; drop it")
+        self.data_min_ = raw.min(0, where=known, initial=np.inf)
+        self.data_max_ = raw.max(0, where=known, initial=-np.inf)
+        sizes = settings.count("hidden", self.hidden), settings.count("members", self.members)
+        solver = self._solver()
+        self.model_ = imputation.fit_imputer(
+            self._rng(), columns, cells, kept.weight, *sizes, solver
+        )
+        return self
+
+    def transform(self, X: Table) -> Table:
+        return self._filled(X, None)
+
+    def sample(self, X: Table, draws: int = 5) -> list[Table]:
+        """Several plausible completions of `X`, for multiple imputation.
+
+        Each gap is drawn from its distribution given the rest of its row, as a value that its
+        column held in training. The same `random_state` gives the same draws.
+        """
+        rng = self._rng()
+        return [self._filled(X, rng) for _ in range(settings.count("draws", draws))]
+
+    def _filled(self, X: Table, rng: np.random.Generator | None) -> Table:
+        check_is_fitted(self)
+        cells = np.asarray(self.columns_.cells(table := self._table(X), "X"))
+        gaps = np.isnan(cells)
+        known = imputation.known_cells(self.columns_, cells[rows := np.flatnonzero(gaps.any(1))])
+        if rng is not None:
+            known = imputation.drawn_fills(rng, self.model_, known)
+        elif len(rows):
+            known = imputation.best_fills(self.model_, known)
+        fills = self.columns_.values(known, (self.data_min_, self.data_max_))
+        return frames.filled(
+            table,
+            {i: (rows[gap], fills[gap, i]) for i, gap in enumerate(gaps[rows].T) if gap.any()},
+        )
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

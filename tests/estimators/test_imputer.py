@@ -1,0 +1,88 @@
+import numpy as np
+import pandas as pd
+import pytest
+from messy import as_polars, people, with_gaps
+
+from jaxae.methods.tables import linear
+from jaxae.sklearn import AutoencoderImputer
+
+WHOLE = people(1500)
+GAPPY = with_gaps(WHOLE)
+
+
+@pytest.fixture(scope="module")
+def imputer():
+    wild = GAPPY.assign(height=GAPPY.height.mask(np.arange(1500) < 30, -9999))
+    return AutoencoderImputer(members=2, epochs=80, random_state=0).fit(wild)
+
+
+def test_the_same_frame_comes_back_whole(imputer):
+    before = GAPPY.copy()
+    filled = imputer.transform(GAPPY)
+    pd.testing.assert_frame_equal(GAPPY, before)
+    pd.testing.assert_frame_equal(filled.mask(GAPPY.isna().to_numpy()), GAPPY)
+    assert filled.notna().all().all()
+    pd.testing.assert_frame_equal(imputer.transform(WHOLE), WHOLE)
+
+
+def test_fills_are_near_the_truth_and_within_the_range(imputer):
+    truth = people(1500, seed=1)
+    gappy = with_gaps(truth, seed=1)
+    filled = imputer.transform(gappy)
+    gap = (gappy.height.isna() & gappy.mass.notna()).to_numpy()
+    assert (filled.height - truth.height).to_numpy()[gap].std() < 1.7  # at best, √2
+    gap = (gappy.zone.isna() & gappy.town.notna()).to_numpy()
+    assert (filled.zone == truth.zone)[gap].all()
+    assert (filled.tall == truth.tall)[gappy.tall.isna().to_numpy()].mean() > 0.9
+    assert filled.visits.min() == 0
+    far = imputer.transform(gappy.assign(mass=np.float32(2e5), height=np.nan))
+    assert far.height.max() <= GAPPY.height.max()
+
+
+def test_polars_and_arrays_get_the_same_fills(imputer):
+    expected, frame = imputer.transform(GAPPY), as_polars(GAPPY)
+    filled = imputer.transform(frame)
+    assert filled.schema == frame.schema
+    with pytest.warns(UserWarning, match="feature names"):
+        array = imputer.transform(GAPPY.to_numpy())
+    for name in GAPPY:
+        if name == "mass":  # float32 in pandas
+            np.testing.assert_allclose(filled[name], expected[name], 1e-6)
+        else:
+            assert filled[name].to_list() == expected[name].tolist()
+    assert array[:, 4].tolist() == expected.town.tolist()
+
+
+def test_one_row_whose_empty_cells_have_no_dtype(imputer):
+    row = {"height": [190.0], "mass": [None], "visits": [3], "tall": [True], "town": [np.nan]}
+    row = pd.DataFrame(row | {"zone": [20]})
+    for filled in (imputer.transform(row), imputer.transform(as_polars(row))):
+        assert filled["town"][0] == "Lima"
+        assert filled["mass"][0] == pytest.approx(9e4, rel=0.05)
+
+
+def test_draws_have_the_right_spread_and_agree_within_a_row(imputer):
+    blank = WHOLE.assign(height=np.nan, mass=np.float32("nan"))
+    first, second = imputer.sample(blank, 2)
+    assert first.height.std() == pytest.approx(WHOLE.height.std(), rel=0.15)
+    assert np.corrcoef(first.height, first.mass)[0, 1] > 0.9
+    assert (first.height != second.height).mean() > 0.9
+    assert first.height.between(GAPPY.height.min(), GAPPY.height.max()).all()
+    pd.testing.assert_frame_equal(imputer.sample(blank, 1)[0], first)
+
+
+def test_an_empty_column_is_named():
+    with pytest.raises(ValueError, match="'mass' of X has no value"):
+        AutoencoderImputer().fit(GAPPY.assign(mass=np.nan))
+
+
+def test_the_linear_fill_is_the_normal_distributions_conditional_mean():
+    rng = np.random.default_rng(0)
+    root = rng.normal(size=(5, 5)) / 2 + np.eye(5)
+    x, covariance = rng.normal(size=(8000, 5)) @ root, root.T @ root
+    precision = linear.fit_precision(np.where(rng.random(x.shape) < 0.2, np.nan, x))
+    np.testing.assert_allclose(np.linalg.inv(precision), covariance, atol=0.15)
+    gappy = np.c_[x[:9, :2], np.full((9, 3), np.nan)]
+    expected = x[:9, :2] @ np.linalg.solve(covariance[:2, :2], covariance[:2, 2:])
+    filled = linear.filled(np.linalg.inv(covariance), gappy)
+    np.testing.assert_allclose(filled[:, 2:], expected, atol=1e-3)

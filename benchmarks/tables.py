@@ -37,7 +37,17 @@ def trees():
     return IterativeImputer(forest, max_iter=5, random_state=0)
 
 
-def filled_by_trees(x):
+def filled_as_codes(x):
+    """A category goes in as its number, and comes back as the nearest."""
+    words = x.select_dtypes("category")
+    codes = x.assign(**{n: c.cat.codes.where(c.notna()) for n, c in words.items()})
+    filled = trees().set_output(transform="pandas").fit_transform(codes)
+    return filled.assign(
+        **{n: c.cat.categories[filled[n].round().astype(int)] for n, c in words.items()}
+    )
+
+
+def filled_one_hot(x):
     """A category goes in one-hot, and comes back as the highest."""
     parts = {
         name: pd.get_dummies(column, dtype=float).where(column.notna(), axis=0)
@@ -73,7 +83,8 @@ def imputation(x, y, classify, seed):
     for name, at_random in (("at random", True), ("not at random", False)):
         gappy = x.mask(hidden := gaps(x, at_random, seed))
         ours = fill_errors(x, hidden, AutoencoderImputer(random_state=seed).fit_transform(gappy))
-        peer = fill_errors(x, hidden, filled_by_trees(gappy))
+        ways = [filled_as_codes, filled_one_hot][: 1 + (x.dtypes == "category").any()]
+        peer = np.min([fill_errors(x, hidden, way(gappy)) for way in ways], 0)
         found[f"RMSE, {name}"] = ours[0], peer[0]
         found[f"wrong categories, {name}"] = ours[1], peer[1]
     return found

@@ -8,7 +8,7 @@ from pathlib import Path
 import jaxae
 
 SECTIONS = {
-    "Models": "Dense Autoencoder Classifier init save load",
+    "Models": "Dense Autoencoder Classifier Regressor init save load",
     "Running a model": "encode codes decode reconstruct logits predict",
     "The loss": "Objective corrupt loss loss_terms",
     "Training": "fit pretrain fit_head finetune choose_radius Adam LBFGS Optax History Status",
@@ -26,8 +26,9 @@ SECTIONS = {
     "recipes.AtMost",
     "Plots": "plots.filters plots.reconstructions plots.comparison plots.learning_curves "
     "plots.frequencies",
-    "scikit-learn": "sklearn.AutoencoderTransformer sklearn.AutoencoderClassifier "
-    "sklearn.AutoencoderClassifier.fit sklearn.AutoencoderDetector "
+    "scikit-learn": "sklearn.AutoencoderImputer sklearn.AutoencoderImputer.sample "
+    "sklearn.AutoencoderClassifier sklearn.AutoencoderClassifier.fit sklearn.AutoencoderRegressor "
+    "sklearn.AutoencoderRegressor.fit sklearn.AutoencoderTransformer sklearn.AutoencoderDetector "
     "sklearn.AutoencoderDetector.feature_scores",
     "Flax": "nnx.to_nnx nnx.Network.encode nnx.Network.to_model",
 }

@@ -8,14 +8,12 @@ from flax import struct
 from numpy.typing import ArrayLike
 
 from jaxae.core.pytrees import static
-from jaxae.data import arrays, chunks, frames, shuffling, values
+from jaxae.data import arrays, chunks, frames, shuffling, values, wild
 from jaxae.data.arrays import Data
 from jaxae.data.compilation import is_tracer
 from jaxae.data.frames import Categories
 
 SAMPLE_ROWS, SAMPLE_ENTRIES = 8192, 2**21
-WILD = 10  # times a column's range: a wider gap than this cuts off wild values
-RARE = 0.05  # so large a share of the rows may be wild; more, only if they hold one or two values
 WIDEST = 10  # deviations; a rare or heavy-tailed column is given a larger unit
 FARTHEST = 1e9  # a scaled cell's square must stay finite
 
@@ -102,6 +100,22 @@ class Columns(struct.PyTreeNode):
             below, xp.asarray(self.low) - 1, xp.where(above, xp.asarray(self.high) + 1, cells)
         )
 
+    def require_units(self, cells: np.ndarray) -> None:
+        """Refuses a column that is wild in nearly every row, and not by holding a sentinel."""
+        is_wild = (cells < np.asarray(self.least)) | (cells > np.asarray(self.most))
+        for i in np.flatnonzero(is_wild.mean(0) > 0.9).tolist():
+            if len(np.unique(cells[is_wild[:, i], i])) > 2:
+                low, high = (self.mean + np.stack([self.low, self.high]) * self.scale)[:, i]
+                raise ValueError(
+                    f"{frames.title(i, self.names)} is far from the {low:.4g} to {high:.4g} of the "
+                    "training rows; give it in their units"
+                )
+
+    def require_values(self, cells: Data) -> None:
+        if isinstance(cells, np.ndarray) and (empty := np.isnan(np.fmax.reduce(cells, 0))).any():
+            title = frames.title(empty.argmax(), self.names)
+            raise ValueError(f"{title} is NaN in every row, so there is nothing to learn; drop it")
+
     @property
     def owners(self) -> np.ndarray:
         """The column from which each of `one_hot`'s comes."""
@@ -162,18 +176,20 @@ def _raw(
     name: str,
 ) -> Data:
     """The cells before scaling."""
-    if hasattr(x, "index") and getattr(x, "ndim", 2) == 1 and hasattr(x, "to_frame"):
-        return _raw(x.to_frame().T, known, categories, name)[0]  # one row of a pandas frame
-    if _is_numeric_array(x) and not any(categories):
+    given = frames.names(x)
+    if _is_numeric_array(x) and not any(categories) and given is None:
         return arrays.array(x, name)
     found = frames.columns(x, name)
-    if known and (given := frames.names(x)) not in (None, known):
-        if missing := [column for column in known if column not in given]:  # type: ignore[operator]
+    if known and given and frames.differ(known, given):
+        if missing := [column for column in known if column not in given]:
             raise ValueError(f"{name} lacks the columns {missing}, which the model was trained on")
-        found = [found[given.index(column)] for column in known]  # type: ignore[union-attr]
+        if any(given.count(column) + known.count(column) > 2 for column in known):
+            raise ValueError(f"column names repeat, so {name} must have just {list(known)}")
+        found = [found[given.index(column)] for column in known]
     if len(found) != len(categories):
         raise ValueError(f"{name} has {len(found)} features but the model takes {len(categories)}")
-    return _stacked(found, categories)
+    cells = _stacked(found, categories)
+    return cells if frames.is_frame(x) or np.ndim(x) > 1 else cells[0]
 
 
 def _stacked(found: list[frames.Column], categories: tuple[Categories | None, ...]) -> np.ndarray:
@@ -207,11 +223,10 @@ def fit_columns(
     values.value_range(raw, name, gaps=True, columns=names)
     sample, numeric = _sample(raw, weight), np.array([not found for found in categories])
     xp = arrays.namespace(sample)
-    high, low = _highest_tame(sample), -_highest_tame(-sample)
-    reach = xp.where(numeric & _is_varied(sample), WILD * (high - low), np.inf)
+    low, high, reach = wild.tame_range(sample, numeric)
     least, most = low - reach, high + reach
     if xp is np:
-        low, high, gappy = _extremes(raw, weight, (low, high), (least, most))
+        low, high, gappy = wild.extremes(raw, weight, (low, high), (least, most))
 
     tame = (sample >= least) & (sample <= most)
     count = xp.maximum(tame.sum(0), 1)
@@ -239,48 +254,3 @@ def _sample(raw: Data, weight: Data | None) -> Data:
         index = np.arange(len(raw)) if len(raw) <= size else (position * len(raw)).astype(int)
     rows = chunks.gather(raw, index)
     return xp.sort(np.asarray(rows, float) if xp is np else arrays.floats(rows), 0)
-
-
-def _is_varied(ordered: Data) -> Data:
-    """Of a column that nearly always holds one value, a sample cannot tell what is wild."""
-    xp = arrays.namespace(ordered)
-    count = (~xp.isnan(ordered)).sum(0)
-    ends = xp.take_along_axis(ordered, xp.stack([count // 100, count - 1 - count // 100]), 0)
-    return ends[1] > ends[0]
-
-
-def _highest_tame(sample: Data) -> Data:
-    """The value under each column's first wild gap, or its highest; 0 if it has no value.
-
-    The range is measured from the lower quartile of the distinct values, among which a sentinel
-    counts once, however common it is.
-    """
-    xp = arrays.namespace(sample)
-    ordered = xp.sort(sample, 0)
-    seen, gaps = ~xp.isnan(ordered), xp.diff(ordered, axis=0, append=ordered[-1:])
-    rank, count = (gaps > 0).cumsum(0) - (gaps > 0), seen.sum(0)
-    base = xp.where(rank >= (rank[-1] + 1) // 4, xp.where(seen, ordered, np.inf), np.inf).min(0)
-    rows_above = count - 1 - np.arange(len(ordered))[:, None]
-    few = (rows_above <= RARE * count) | ((rank[-1] - rank <= 2) & (rows_above < count / 2))
-    ends = (few & (ordered > base) & (gaps > WILD * (ordered - base))) | (rows_above == 0)
-    return xp.where(count > 0, xp.where(ends, ordered, np.inf).min(0), 0)
-
-
-def _extremes(
-    raw: Data, weight: Data | None, known: tuple[Data, Data], fences: tuple[Data, Data]
-) -> tuple[Data, Data, tuple[int, ...]]:
-    """Over all the rows: each column's tame range, and which columns have gaps."""
-    (low, high), gappy = known, np.zeros(raw.shape[1], bool)
-    for start, part in chunks.slices(raw):
-        part = part if weight is None else part[np.asarray(weight[start:][: len(part)]) > 0]
-        lowest, highest = (
-            (part.min(0).astype(float), part.max(0).astype(float)) if len(part) else (low, high)
-        )
-        gappy |= np.isnan(lowest)
-        if (odd := ~((lowest >= fences[0]) & (highest <= fences[1]))).any():
-            cells = part[:, odd].astype(float)
-            tame = (cells >= fences[0][odd]) & (cells <= fences[1][odd])
-            lowest[odd] = cells.min(0, where=tame, initial=np.inf)
-            highest[odd] = cells.max(0, where=tame, initial=-np.inf)
-        low, high = np.minimum(low, lowest), np.maximum(high, highest)
-    return low, high, tuple(np.flatnonzero(gappy).tolist())

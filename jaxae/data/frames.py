@@ -29,6 +29,7 @@ class Column(NamedTuple):
     title: str  # for messages
     values: np.ndarray
     declared: bool = False  # as categorical, by its dtype
+    kind: str = "float"  # what its numbers were: that, "int" or "bool"
 
     @property
     def is_numeric(self) -> bool:
@@ -44,18 +45,33 @@ def is_frame(x: object) -> bool:
 
 
 def names(x: Native) -> tuple[str, ...] | None:
-    """A frame's column names. pandas' default numbering is no name."""
+    """The column names of a frame, or of one of its rows."""
+    if type(x) is np.ndarray:  # at once, for the latency of one row
+        return None
+    if nw.dependencies.is_pandas_series(x):
+        return tuple(map(str, x.index))
+    if nw.dependencies.is_polars_lazyframe(x):
+        raise ValueError("this is a LazyFrame; pass its .collect()")
     if not is_frame(x):
         return None
-    found = list(x.columns if hasattr(x, "dtypes") else nw.from_native(x).columns)
-    return None if found == list(range(len(found))) else tuple(map(str, found))
+    return tuple(map(str, x.columns if hasattr(x, "dtypes") else nw.from_native(x).columns))
+
+
+def _is_numbering(known: Sequence[str]) -> bool:
+    return all(name == str(place) for place, name in enumerate(known))
+
+
+def differ(known: Sequence[str], given: Sequence[str]) -> bool:
+    """pandas' default numbering says nothing, except against the same numbers in another order."""
+    is_unnamed = _is_numbering(known) or _is_numbering(given)
+    return known != given and (not is_unnamed or set(known) == set(given))
 
 
 def title(index: int, known: Sequence[str] | None) -> str:
-    return f"column {index if known is None else repr(known[index])}"
+    return f"column {index if known is None or _is_numbering(known) else repr(known[index])}"
 
 
-def _series(x: Native) -> list[nw.Series]:
+def series_of(x: Native) -> list[nw.Series]:
     if nw.dependencies.is_pandas_dataframe(x):  # whose names may repeat
         x = x.set_axis(range(x.shape[1]), axis=1)
     return list(nw.from_native(x, eager_only=True).iter_columns())
@@ -63,10 +79,14 @@ def _series(x: Native) -> list[nw.Series]:
 
 def columns(x: object, name: str = "x") -> list[Column]:
     known = names(x)
+    if isinstance(x, np.ndarray) and x.dtype.kind in "fiub":
+        return [
+            Column(f"{title(i, None)} of {name}", c) for i, c in enumerate(np.atleast_2d(x).T * 1.0)
+        ]
     if not is_frame(x):
-        cells = np.asarray(x, object).T
+        cells = np.atleast_2d(np.asarray(x, object)).T
         return [_of_objects(f"{title(i, known)} of {name}", c) for i, c in enumerate(cells)]
-    return [_of_series(f"{title(i, known)} of {name}", s) for i, s in enumerate(_series(x))]
+    return [_of_series(f"{title(i, known)} of {name}", s) for i, s in enumerate(series_of(x))]
 
 
 def _of_series(title: str, series: nw.Series) -> Column:
@@ -75,7 +95,8 @@ def _of_series(title: str, series: nw.Series) -> Column:
         raise _dates(title)
     if dtype.is_numeric() or dtype == nw.Boolean:
         wide = nw.Float32 if dtype == nw.Float32 else nw.Float64
-        return Column(title, series.cast(wide).to_numpy())
+        kind = "bool" if dtype == nw.Boolean else "int" if dtype.is_integer() else "float"
+        return Column(title, series.cast(wide).to_numpy(), kind=kind)
     values = np.fromiter(series.to_list(), object)
     values[series.is_null().to_numpy()] = None
     if dtype in (nw.Categorical, nw.Enum):
@@ -91,8 +112,14 @@ def _of_objects(title: str, values: np.ndarray) -> Column:
         values = np.where(gaps_in(values), _NONE, values)
     if any(issubclass(kind, str) for kind in kinds):
         return Column(title, values)
+    kind = np.array([next((value for value in values if value is not None), 0.0)]).dtype.kind
+    is_whole = kind in "ib" and not any(isinstance(v, float | np.floating) for v in values)
     try:
-        return Column(title, values.astype(float))
+        return Column(
+            title,
+            values.astype(float),
+            kind={"b": "bool"}.get(kind, "int") if is_whole else "float",
+        )
     except (TypeError, ValueError) as error:
         raise type(error)(f"{title} holds neither numbers nor text: {error}") from None
 
@@ -135,7 +162,7 @@ def _is_number(value: Category) -> bool:
     return False
 
 
-def _plain(value: object) -> Category:
+def plain(value: object) -> Category:
     """As a file can hold it."""
     value = value.item() if isinstance(value, np.generic) else value
     return value if isinstance(value, str | int | float) else str(value)
@@ -166,81 +193,18 @@ def categories_of(column: Column, name: str | None) -> Categories | None:
             )
         if len(found) > NEARLY_ALL * len(present):
             raise identifiers
-    return tuple(map(_plain, found[:MOST_CATEGORIES])) or None
+    return tuple(map(plain, found[:MOST_CATEGORIES])) or None
 
 
 def codes_of(column: Column, categories: Categories) -> np.ndarray:
     """Each value's place among the `categories`, or `UNSEEN`; NaN for a gap."""
     places = {category: place for place, category in enumerate(categories)}
-    seen = {value: places.get(_plain(value), UNSEEN) for value in set(column.values[~column.gaps])}
-    if seen and column.is_numeric and all(isinstance(category, str) for category in categories):
+    seen = {value: places.get(plain(value), UNSEEN) for value in set(column.values[~column.gaps])}
+    is_text, was_text = ({isinstance(plain(v), str) for v in each} for each in (seen, categories))
+    if seen and not is_text & was_text:
+        now, before = ("text", "numbers") if any(is_text) else ("numbers", "text")
         raise ValueError(
-            f"{column.title} holds numbers, but in training it held text, such as {categories[0]!r}"
+            f"{column.title} holds {now}, but in training it held {before}, such as "
+            f"{categories[0]!r}"
         )
     return np.array([seen.get(value, np.nan) for value in column.values.tolist()])
-
-
-def take(x: Native, rows: np.ndarray) -> Native:
-    if nw.dependencies.is_pandas_dataframe(x):
-        return x.iloc[rows]
-    return nw.from_native(x)[rows].to_native() if is_frame(x) else x[rows]
-
-
-def joined(first: Native, second: Native) -> Native:
-    """The rows of two tables that have the same columns, though perhaps not the same dtypes."""
-    if not is_frame(first):
-        return np.concatenate([first, np.asarray(second)])
-    space = nw.get_native_namespace(first)
-    if nw.dependencies.is_pandas_dataframe(first):
-        second = second if is_frame(second) else space.DataFrame(second, columns=first.columns)
-        both = space.concat([first, second])
-        return both.astype(dict.fromkeys(first.select_dtypes("category"), "category"))
-    second = second if is_frame(second) else space.DataFrame(second, first.columns, orient="row")
-    return space.concat([first, second], how="vertical_relaxed")
-
-
-def filled(x: Native, given: dict[int, tuple[np.ndarray, np.ndarray]]) -> Native:
-    """A copy of a table with, in some of its columns, these rows set to these values."""
-    if isinstance(x, np.ndarray):
-        is_text = any(isinstance(values[0], str) for _, values in given.values())
-        x = x.astype(object if is_text else x.dtype)
-        for i, (rows, values) in given.items():
-            x[rows, i] = values
-        return x
-    series, fills = _series(x), {i: (rows, values.tolist()) for i, (rows, values) in given.items()}
-    if nw.dependencies.is_pandas_dataframe(x):
-        x = x.copy()
-        for i, (rows, values) in fills.items():
-            x.isetitem(i, _filled_pandas(x.iloc[:, i], rows, _as_type(series[i], values)))
-        return x
-    frame = nw.from_native(x, eager_only=True)
-    for i, (rows, values) in fills.items():
-        cells, dtype = np.fromiter(series[i].to_list(), object), series[i].dtype
-        cells[rows] = _as_type(series[i], values)
-        kept = None if dtype == nw.Unknown or not _can_hold(series[i], values) else dtype
-        new = nw.new_series(series[i].name, cells.tolist(), kept, backend=frame.implementation)
-        frame = frame.with_columns(new)
-    return frame.to_native()
-
-
-def _can_hold(series: nw.Series, values: list[Category]) -> bool:
-    """A column that is all gaps may have been given the type of a number, though it is for text."""
-    return not (series.dtype.is_numeric() and isinstance(values[0], str))
-
-
-def _as_type(series: nw.Series, values: list[Category]) -> list[Category]:
-    if not _can_hold(series, values) or isinstance(values[0], str):
-        return values
-    if all(isinstance(value, bool) for value in series.drop_nulls().head(1).to_list() or [None]):
-        return [float(value) >= 0.5 for value in values]
-    return [round(float(value)) for value in values] if series.dtype.is_integer() else values
-
-
-def _filled_pandas(series: Native, rows: np.ndarray, values: list[Category]) -> Native:
-    if series.dtype == "category":
-        new = [value for value in dict.fromkeys(values) if value not in series.cat.categories]
-        series = series.cat.add_categories(new)
-    cells = series.astype(object)
-    cells.iloc[rows] = values
-    is_text = isinstance(values[0], str) and series.dtype.kind in "fiub"
-    return cells if is_text else cells.astype(series.dtype)

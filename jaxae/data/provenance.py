@@ -59,10 +59,10 @@ def record(start: object, trained: object, table: Table) -> None:
 
 
 def same_names(expected: tuple[str, ...] | None, given: tuple[str, ...] | None, name: str) -> None:
-    if expected is None or given in (None, expected):
+    if expected is None or given is None or not frames.differ(expected, given):
         return
-    missing = [column for column in expected if column not in (given or ())]
-    found = f"lacks the columns {missing}" if missing else f"has the columns {list(given or ())}"
+    missing = [column for column in expected if column not in given]
+    found = f"lacks the columns {missing}" if missing else f"has the columns {list(given)}"
     raise ValueError(f"{name} {found}; the model takes {list(expected)}, in that order")
 
 

@@ -23,7 +23,7 @@ from jaxae.data.compilation import ONCE, jit
 from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
 from jaxae.data.tables import Table
-from jaxae.methods.restoration import denoised
+from jaxae.methods.tables import linear
 from jaxae.solvers.adam import Adam
 from jaxae.solvers.coordinates import WIDEST_WHITENED
 from jaxae.training.history import Callback, History, Report
@@ -32,7 +32,7 @@ from jaxae.training.trainers import AnySolver, fit
 
 SAMPLE_ROWS = 8192  # for the covariance of the residuals
 SCORED_TOGETHER = 256  # one shape, so that a score never depends on the other rows
-NOISE = "gaussian_gaps"
+NOISE, FILLING_ROUNDS = "gaussian_gaps", 24
 # This was chosen on the tuning half of ADBench's tables.
 RIDGE = 0.1  # of the residuals' mean variance, added to their covariance
 
@@ -110,7 +110,9 @@ def _tame_rows(columns: Columns, x: ArrayLike, name: str = "x") -> Data:
 def _opened(x: Rows, weight: Rows | None) -> tuple[Columns, Source]:
     if not sources.is_stream(x):
         columns = fit_columns(x, weight, "ranges")  # type: ignore[arg-type]
-        return columns, sources.opened(_tame_rows(columns, x), None, weight, gaps=True)  # type: ignore[arg-type]
+        cells = columns.tamed(columns.cells(x))  # type: ignore[arg-type]
+        columns.require_values(cells.reshape(-1, cells.shape[-1]))
+        return columns, sources.opened(columns.one_hot(cells), None, weight, gaps=True)
     source = sources.opened(x, None, weight, gaps=True).repeatable()
     columns = fit_columns(source.head.examples.x, source.head.examples.weight, "ranges")
 
@@ -143,7 +145,14 @@ def _whitening(model: Model, sample: Data) -> Array:
 def _residual(model: Model, x: Array) -> Array:
     """A gap is first filled as the model sees fit, and has no residual."""
     gaps = jnp.isnan(x)
-    x = jnp.where(gaps, denoised(model, x), x)
+
+    def refined(_: int, x: Array) -> Array:
+        return jnp.where(gaps, models.output(model, x), x)
+
+    x = models.fill_gaps(model, x)
+    x = jax.lax.cond(
+        gaps.any(), lambda: jax.lax.fori_loop(0, FILLING_ROUNDS, refined, x), lambda: x
+    )
     return jnp.where(gaps, 0, models.output(model, x) - x)
 
 
@@ -155,10 +164,20 @@ def _squared_errors(model: Model, x: Array) -> Array:
     return (models.output(model, x) - x) ** 2
 
 
+def _member_scores(member: Model, whitening: Array, z: Array) -> Array:
+    """A gap takes the residual that is likeliest beside the others, and so raises no alarm."""
+    r, gaps = _residual(member, z), jnp.isnan(z)
+
+    def completed() -> Array:
+        return linear.filled(whitening @ whitening, jnp.where(gaps, jnp.nan, r))
+
+    whole = jax.lax.cond(gaps.any(), completed, lambda: r) if whitening.ndim == 2 else r
+    return _whitened_squares(whitening, whole)
+
+
 def _detector_scores(model: Detector, cells: Array) -> Array:
     z, owners = jnp.asarray(model.columns.one_hot(cells)), model.columns.owners
-    each = jax.vmap(lambda member, whitening: _whitened_squares(whitening, _residual(member, z)))
-    scores = each(model.ensemble, model.whitening).mean(0)
+    scores = jax.vmap(_member_scores, (0, 0, None))(model.ensemble, model.whitening, z).mean(0)
     return scores if z.shape == cells.shape else jnp.zeros_like(cells).at[..., owners].add(scores)
 
 

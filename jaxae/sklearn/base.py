@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxae.data import frames, values
+from jaxae.data import frame_edits, frames, values
 from jaxae.data.columns import Columns
 from jaxae.solvers.adam import Adam
 
@@ -48,7 +48,7 @@ class TableEstimator(BaseEstimator):
         """A frame as it is, and anything else as an array."""
         if reset:  # a fit that fails must not leave the old model beside new columns
             self.__dict__.pop("model_", None)
-        if not frames.is_frame(X):
+        if frames.names(X) is None or not frames.is_frame(X):
             if isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U":
                 X = np.array(X, object)  # or its numbers would become text
             X = np.ma.filled(X.astype(float), np.nan) if isinstance(X, np.ma.MaskedArray) else X
@@ -57,7 +57,9 @@ class TableEstimator(BaseEstimator):
 
     def _cells(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
-        return np.asarray(self.columns_.cells(self._table(X), "X"))
+        cells = np.asarray(self.columns_.cells(self._table(X), "X"))
+        self.columns_.require_units(cells)
+        return cells
 
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31))
@@ -81,7 +83,7 @@ class Counted(NamedTuple):
 
     def of(self, X: ArrayLike) -> ArrayLike:
         is_all = len(self.rows) == len(X) and (np.diff(self.rows) == 1).all()  # type: ignore[arg-type]
-        return X if is_all else frames.take(X, self.rows)
+        return X if is_all else frame_edits.take(X, self.rows)
 
 
 def counted(X: ArrayLike, sample_weight: ArrayLike | None, y: ArrayLike = ()) -> Counted:

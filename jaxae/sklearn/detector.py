@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import OutlierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from jaxae.data import frames
+from jaxae.data import frame_edits
 from jaxae.data.columns import plain
 from jaxae.methods import anomalies
 from jaxae.sklearn.base import Seed, TableEstimator, counted, key_from, parameters
@@ -48,13 +48,13 @@ class AutoencoderDetector(OutlierMixin, TableEstimator):
         weights = [None if kept.weight is None else kept.weight[rows] for rows in (held, rest)]
         detector, _ = anomalies.fit_detector(
             key_from(rng),
-            frames.take(X, kept.rows[rest]),
+            frame_edits.take(X, kept.rows[rest]),
             self.hidden,
             self.levels,
             self._solver(),
             sample_weight=weights[1],
         )
-        scores = anomalies.anomaly_score(detector, frames.take(X, kept.rows[held]))
+        scores = anomalies.anomaly_score(detector, frame_edits.take(X, kept.rows[held]))
         rate = max(self.false_positive_rate, 1 / (size + 1))
         self.offset_ = -anomalies.anomaly_threshold(scores, rate, sample_weight=weights[0])
         self.columns_, ones = detector.columns, np.ones(len(detector.columns.owners), "f")

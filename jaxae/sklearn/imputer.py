@@ -8,7 +8,7 @@ from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from jaxae.data import frames, settings
+from jaxae.data import frame_edits, frames, settings
 from jaxae.data.columns import fit_columns
 from jaxae.methods.tables import imputation
 from jaxae.sklearn.base import Seed, TableEstimator, counted, parameters
@@ -39,9 +39,8 @@ class AutoencoderImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator)
         self.columns_ = columns = fit_columns(X := kept.of(X), kept.weight, name="X")
         cells = imputation.known_cells(columns, np.asarray(columns.cells(X)))
         raw, known = np.asarray(columns.raw(X), float), ~np.isnan(cells)
-        if not (filled := known.any(0)).all():
-            empty = frames.title(filled.argmin(), columns.names)
-            raise ValueError(f"{empty} of X has no value in any row to learn from; drop it")
+        columns.require_values(cells)
+        self.kinds_ = tuple(column.kind for column in frames.columns(X))
         self.data_min_ = raw.min(0, where=known, initial=np.inf)
         self.data_max_ = raw.max(0, where=known, initial=-np.inf)
         sizes = settings.count("hidden", self.hidden), settings.count("members", self.members)
@@ -66,17 +65,19 @@ class AutoencoderImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator)
     def _filled(self, X: Table, rng: np.random.Generator | None) -> Table:
         check_is_fitted(self)
         cells = np.asarray(self.columns_.cells(table := self._table(X), "X"))
+        self.columns_.require_units(cells)
         gaps = np.isnan(cells)
         known = imputation.known_cells(self.columns_, cells[rows := np.flatnonzero(gaps.any(1))])
         if rng is not None:
             known = imputation.drawn_fills(rng, self.model_, known)
         elif len(rows):
             known = imputation.best_fills(self.model_, known)
-        fills = self.columns_.values(known, (self.data_min_, self.data_max_))
-        return frames.filled(
-            table,
-            {i: (rows[gap], fills[gap, i]) for i, gap in enumerate(gaps[rows].T) if gap.any()},
-        )
+        values, fills = self.columns_.values(known, (self.data_min_, self.data_max_)), {}
+        for i in np.flatnonzero(gaps.any(0)).tolist():
+            found, kind = values[gap := gaps[rows, i], i], self.kinds_[i]
+            found = found if kind == "float" else found.astype(float).round().astype(kind)
+            fills[i] = rows[gap], found.tolist()
+        return frame_edits.filled(table, fills)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

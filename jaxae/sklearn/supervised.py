@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score
 from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
@@ -17,7 +18,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from jaxae.core import models
 from jaxae.core.objective import Objective
 from jaxae.core.supervision import Regression, Supervision
-from jaxae.data import chunks, frames, settings
+from jaxae.data import chunks, frame_edits, frames, settings, wild
 from jaxae.data.columns import fit_columns
 from jaxae.methods.tables import prediction
 from jaxae.sklearn.base import Counted, Seed, TableEstimator, counted, parameters
@@ -45,7 +46,9 @@ class _Predictor(TableEstimator):
         X, weight = kept.of(X), kept.weight
         if unlabelled is not None:
             self._require_no_earlier_steps()
-            X = frames.joined(X, unlabelled := self._table(unlabelled))
+            if not frames.is_frame(unlabelled) and np.ndim(unlabelled) == 1:
+                raise ValueError("unlabelled must be rows like X's; give weights as sample_weight=")
+            X = frame_edits.joined(X, unlabelled := self._table(unlabelled))
             weight = None if weight is None else np.r_[weight, np.ones(len(unlabelled))]  # type: ignore[arg-type]
         members = None if self.members is None else settings.count("members", self.members)
         denoising = Objective(self.corruption, self.noise)
@@ -79,9 +82,16 @@ def _required(y: ArrayLike | None) -> ArrayLike:
     return y
 
 
+def _labels(y: ArrayLike | None) -> np.ndarray:
+    """Each label as it is: NumPy would make text of a −1 among words, and floats of an Int64."""
+    if isinstance(y, list) or hasattr(y, "to_list"):
+        y = np.array(list(y), object)  # type: ignore[arg-type]
+    return column_or_1d(_required(y), warn=True)
+
+
 def _classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct labels, and each row's place among them."""
-    if y.dtype == object and not any(isinstance(label, str) for label in y):
+    if y.dtype == object and len({isinstance(label, str) for label in y}) == 1:
         y = np.array(y.tolist())
     if y.dtype.kind == "f":
         check_array(y, ensure_2d=False, ensure_min_samples=0, input_name="y")
@@ -128,7 +138,7 @@ class AutoencoderClassifier(ClassifierMixin, _Predictor):
         sample_weight: ArrayLike | None = None,
     ) -> Self:
         """`unlabelled` holds extra rows, with the columns of `X`."""
-        X, given = self._table(X, reset=True), column_or_1d(_required(y), warn=True)
+        X, given = self._table(X, reset=True), _labels(y)
         check_consistent_length(X, given)
         kept = counted(X, sample_weight, given)
         lacks_label = self._unlabelled(given[kept.rows])
@@ -140,7 +150,7 @@ class AutoencoderClassifier(ClassifierMixin, _Predictor):
 
     def _unlabelled(self, y: np.ndarray) -> np.ndarray:
         mark, labels, gaps = self.unlabelled_label, y.astype(object), frames.gaps_in(y)
-        if mark != mark:  # NaN
+        if mark is not None and frames.gaps_in(np.array([mark], object)).all():
             return gaps
         if gaps.any():
             raise ValueError(
@@ -154,6 +164,13 @@ class AutoencoderClassifier(ClassifierMixin, _Predictor):
                 "set unlabelled_label=-1; if it is a class, set unlabelled_label=None"
             )
         return gaps
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The accuracy on the rows that have a label."""
+        labels = _labels(y)
+        rows = ~self._unlabelled(labels)
+        weight = None if sample_weight is None else np.asarray(sample_weight)[rows]
+        return accuracy_score(labels[rows].tolist(), self.predict(X)[rows], sample_weight=weight)
 
     def _tilted(self, kept: Counted, y: np.ndarray) -> Counted:
         if self.class_weight is None:
@@ -173,6 +190,15 @@ class AutoencoderClassifier(ClassifierMixin, _Predictor):
     def predict(self, X: ArrayLike) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
+
+
+def _require_no_sentinel(y: np.ndarray) -> None:
+    """Any other wild target may be real, and the very thing to predict."""
+    columns = fit_columns(y, name="y")
+    if (found := np.isnan(columns.tamed(columns.cells(y))) & wild.is_nines(y)).any():
+        raise ValueError(
+            f"y has {y[found][0]:g}, which looks like a mark for a gap; drop those rows"
+        )
 
 
 @parameters
@@ -202,9 +228,12 @@ class AutoencoderRegressor(RegressorMixin, _Predictor):
     ) -> Self:
         """`unlabelled` holds extra rows, with the columns of `X`, to pretrain on."""
         X = self._table(X, reset=True)
-        given = check_array(_required(y), dtype=float, ensure_2d=False, input_name="y")
+        if np.asarray(_required(y)).dtype.kind in "mM":
+            raise ValueError("y holds dates or times; give it as a number, such as days")
+        given = check_array(y, dtype=float, ensure_2d=False, input_name="y")
         check_consistent_length(X, given)
         kept = counted(X, sample_weight, given)
+        _require_no_sentinel(given[kept.rows].reshape(len(kept.rows), -1))
         self.target_mean_ = np.asarray(np.average(given[kept.rows], 0, kept.weight))
         offsets = given[kept.rows] - self.target_mean_
         variance = np.average(offsets**2, 0, kept.weight)

@@ -45,6 +45,14 @@ def test_every_form_of_a_table_reads_alike(form):
     np.testing.assert_allclose(columns.cells(form(TABLE)), columns.cells(TABLE), atol=1e-6)
 
 
+def test_numbered_columns_and_single_rows_are_matched_too():
+    table = pd.DataFrame(RNG.normal(size=(50, 3)))
+    columns = fit_columns(table)
+    for other in (table[[2, 0, 1]], table.add_prefix("c")):
+        np.testing.assert_array_equal(columns.cells(other), columns.cells(table))
+    np.testing.assert_array_equal(columns.cells(table.iloc[0][[1, 0, 2]]), columns.cells(table)[0])
+
+
 def test_new_rows_may_have_unseen_categories_and_empty_columns():
     columns = fit_columns(TABLE)
     new = people(2).assign(town=["Rome", "Oslo"], height=None, zone=np.nan)
@@ -77,6 +85,7 @@ def test_a_sentinel_leaves_its_column_as_it_was(share, sentinel, kind, rows):
         RNG.exponential(size=5000) * (RNG.random(5000) < 0.03),
         1.0 * (np.arange(50_000) == 7),
         RNG.normal(size=5000) + 1000 * (RNG.random(5000) < 0.15),
+        RNG.choice([0.0, 1, 2, 50, 100], 300),
         np.full(10, 3.0),
     ],
 )
@@ -127,6 +136,7 @@ def test_the_functions_refuse_polars_dates_too(key):
     [
         (lambda table: table.drop(columns="mass"), r"lacks the columns \['mass'\]"),
         (lambda table: table.assign(mass="heavy"), "'mass' of x must hold numbers"),
+        (lambda table: table.assign(zone="10"), "'zone' of x holds text"),
         (lambda table: table.assign(town=1.0), "'town' of x holds numbers"),
         (lambda table: table.assign(mass=np.inf), "infinity at row 0, column 'mass'"),
     ],

@@ -35,6 +35,7 @@ def test_the_trainers_refuse_them_too(key, named, frame, y):
     for call in (
         lambda: jaxae.fit(key, named, other),
         lambda: jaxae.fit(key, named, iter([other])),
+        lambda: jaxae.encode(named, other.iloc[0]),
         lambda: jaxae.loss(key, named, other),
         lambda: jaxae.fit_head(key, named, other, y),
         lambda: jaxae.pretrain(key, frame, 16, validation=other),

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from messy import as_polars, people, with_gaps
 
@@ -71,8 +72,35 @@ def test_draws_have_the_right_spread_and_agree_within_a_row(imputer):
     pd.testing.assert_frame_equal(imputer.sample(blank, 1)[0], first)
 
 
+def test_draws_are_as_narrow_as_a_small_table_allows():
+    a, noise, c = np.random.default_rng(0).normal(size=(3, 300))
+    table = pd.DataFrame({"a": a, "b": a + 0.3 * noise, "c": c})
+    (drawn,) = (
+        AutoencoderImputer(members=1, random_state=0).fit(table).sample(table.assign(b=np.nan), 1)
+    )
+    assert (drawn.b - a).std() == pytest.approx(0.3, abs=0.1)
+
+
+def test_unusual_dtypes_get_fills_of_their_own_kind(imputer):
+    rows = pd.RangeIndex(100)
+    table = pd.DataFrame(
+        {"bin": pd.cut(rows, 3), "day": pd.to_datetime(rows // 50).astype("category")}
+    )
+    table = with_gaps(table.assign(count=pd.Series(rows // 7, dtype=object)))
+    filled = AutoencoderImputer(16, 1, epochs=5).fit_transform(table)
+    assert filled.notna().all().all()
+    assert filled.dtypes.equals(table.dtypes)
+    assert set(map(type, filled["count"])) == {int}
+    row = pl.read_csv(b"height,mass,visits,tall,town,zone\n190,,,,Lima,\n")
+    assert imputer.transform(row).dtypes[1:4] == [pl.Float64, pl.Int64, pl.Boolean]
+    money = as_polars(GAPPY).cast(
+        {"height": pl.Decimal(6, 2), "town": pl.Enum(["Oslo", "Asti", "Lima"])}
+    )
+    assert imputer.transform(money).schema == money.schema
+
+
 def test_an_empty_column_is_named():
-    with pytest.raises(ValueError, match="'mass' of X has no value"):
+    with pytest.raises(ValueError, match="'mass' is NaN in every row"):
         AutoencoderImputer().fit(GAPPY.assign(mass=np.nan))
 
 

@@ -62,6 +62,16 @@ def test_minus_one_is_a_class_only_where_that_is_clear():
     with pytest.raises(ValueError, match=r"unlabelled_label=np\.nan"):
         classifier().fit(X, words)
     assert classifier(unlabelled_label=np.nan).fit(X, words).classes_.tolist() == ["high", "low"]
+    mixed = classifier(unlabelled_label=-1).fit(X, listed := [word or -1 for word in words])
+    assert mixed.classes_.tolist() == ["high", "low"]
+    assert mixed.score(X, listed) > 0.99
+    with pytest.raises(ValueError, match=r"column 0 is far from .* their units"):
+        mixed.predict(255 * X + 1000)
+
+
+def test_a_sentinel_among_the_targets_is_named():
+    with pytest.raises(ValueError, match="y has -9999"):
+        AutoencoderRegressor().fit(X, np.r_[-9999, X[1:, 0]])
 
 
 def test_unlabelled_rows_cannot_skip_a_pipeline():

@@ -109,7 +109,7 @@ def test_a_frame_with_sentinels_gaps_and_categories(key):
         )
     why = jaxae.anomaly_score(detector, new.assign(mass=np.nan), per_feature=True)
     assert why.shape == new.shape
-    assert np.median(why.sum(1)) < 2 * np.median(usual)
+    assert (why.sum(1) > np.quantile(usual, 0.95)).mean() < 0.08
 
 
 def test_a_weighted_threshold_flags_that_share_of_the_weight():

@@ -26,7 +26,9 @@ def test_finetuning_learns_a_curve_and_the_model_is_saved(key, tmp_path):
     model, history = jaxae.finetune(
         key, model, X[:400], y[:400], validation=(X[400:500], y[400:500])
     )
-    assert np.abs(jaxae.predict(model, X[500:]) - y[500:]).mean() < 0.3 * y.std()  # the head alone: 0.6
+    assert (
+        np.abs(jaxae.predict(model, X[500:]) - y[500:]).mean() < 0.3 * y.std()
+    )  # the head alone: 0.6
     assert "squared_error" in history.terms
     jaxae.save(tmp_path / "model", model)
     assert_equal(jaxae.predict(jaxae.load(tmp_path / "model"), X), jaxae.predict(model, X))

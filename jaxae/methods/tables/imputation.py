@@ -10,7 +10,7 @@ from jaxae.core.models import Dense
 from jaxae.data import arrays, chunks, tables
 from jaxae.data.columns import Columns
 from jaxae.methods.tables import linear, runs
-from jaxae.methods.tables.imputer import Imputer, Masking
+from jaxae.methods.tables.imputer import Guess, Imputer, Masking, log_bump
 from jaxae.methods.tables.knots import Knots, fit_knots
 from jaxae.solvers.adam import Adam
 from jaxae.training.starting import Task
@@ -39,8 +39,9 @@ def _start(
         return Dense(w, np.zeros(outputs, "f"), activation)  # type: ignore[arg-type]
 
     blocks = [(layer(hidden, hidden, 1, "silu"), layer(hidden, hidden, 0.7)) for _ in range(BLOCKS)]
-    last = layer(hidden, width + columns, 0.01)
-    last = last.replace(b=np.r_[np.log(knots.usual + 1e-3), np.zeros(columns, "f")])
+    gained = np.zeros(columns) if precision is None else precision.diagonal().clip(1) - 1
+    b = np.log(np.r_[knots.usual + 1e-3, np.ones(columns), gained + 0.1], dtype="f")
+    last = layer(hidden, len(b), 0.01).replace(b=b)
     return Imputer(layer(width + 2 * columns, hidden, 2), tuple(blocks), last, knots, precision)  # type: ignore[arg-type]
 
 
@@ -82,15 +83,16 @@ def fit_imputer(
     return arrays.stacked(trained)  # type: ignore[return-value]
 
 
-def _pooled(members: Imputer, cells: Array) -> tuple[Knots, Array, Array]:
-    """The knots, and the members' mean shares and mean guess."""
+def _pooled(members: Imputer, cells: Array) -> tuple[Knots, Array, Guess]:
+    """The knots, the members' mean shares, and the mean of the rest of their guesses."""
     guess = jax.vmap(lambda member: member(cells))(members)
     knots = jax.tree.map(lambda leaf: leaf[0], members.knots)
-    return knots, jnp.exp(guess.log_shares).mean(0), (guess.binned + guess.direct).mean(0) / 2
+    return knots, jnp.exp(guess.log_shares).mean(0), jax.tree.map(lambda a: a.mean(0), guess)
 
 
 def _best(members: Imputer, cells: Array) -> Array:
-    knots, shares, mean = _pooled(members, cells)
+    knots, shares, guess = _pooled(members, cells)
+    mean = (guess.binned + guess.direct) / 2
     return jnp.where(knots.is_number, mean, knots.at[knots.highest(shares)])
 
 
@@ -101,10 +103,12 @@ def best_fills(members: Imputer, cells: np.ndarray) -> np.ndarray:
 
 def _drawn(members: Imputer, x: Array) -> Array:
     """`x` is a row's cells, then a whole number that seeds its draw."""
-    (knots, shares, _), seed = _pooled(members, x[:, :-1]), x[:, -1].astype(jnp.uint32)
+    (knots, shares, guess), seed = _pooled(members, x[:, :-1]), x[:, -1].astype(jnp.uint32)
     waits = -jnp.log(seeds.uniform(seeds.derive(seed, 0), len(knots.at)))
-    which = seeds.uniform(seeds.derive(seed, 1), x.shape[1] - 1) * knots.examples.shape[1]
-    return knots.examples[knots.highest(shares / waits), which.astype(int)]
+    examples = knots.examples[knots.highest(shares / waits)]  # [rows, columns, 16]
+    chances = jnp.exp(log_bump(guess.narrowness[..., None], examples - guess.direct[..., None]))
+    waits = -jnp.log(seeds.uniform(seeds.derive(seed, 1), examples[0].size)).reshape(chances.shape)
+    return jnp.take_along_axis(examples, (chances / waits).argmax(2, keepdims=True), 2)[..., 0]
 
 
 def drawn_fills(rng: np.random.Generator, members: Imputer, cells: np.ndarray) -> np.ndarray:

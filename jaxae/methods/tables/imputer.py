@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -14,6 +15,7 @@ from jaxae.methods.tables import linear
 from jaxae.methods.tables.knots import Knots
 
 RAMP_GAIN, SQUARED_WEIGHT = 0.7, 4.0
+TAIL = 4.0  # the power with which the bump falls
 LARGEST_SCORE = 20.0  # so that exp cannot overflow
 REACH = 12.0  # beyond so many units, a number has no more effect
 
@@ -22,6 +24,11 @@ class Guess(NamedTuple):
     log_shares: Array  # [rows, knots]
     binned: Array  # [rows, columns]: the mean of that distribution
     direct: Array  # the same mean, as a correction to the linear fill
+    narrowness: Array  # of a bump around that
+
+
+def log_bump(narrowness: Array, distance: Array) -> Array:
+    return -TAIL * jnp.log1p(narrowness * distance**2 / (2 * TAIL))
 
 
 class Imputer(struct.PyTreeNode):
@@ -43,10 +50,16 @@ class Imputer(struct.PyTreeNode):
         for depth, (inner, outer) in enumerate(self.blocks):
             units = inner(h)
             h += outer(units if batch is None else noises.dropout(batch, units, dropout, depth))
-        scores, correction = jnp.split(self.last(h), [len(knots.at)], 1)
+        scores, by_column = jnp.split(self.last(h), [len(knots.at)], 1)
+        correction, sureness = jnp.split(by_column, 2, 1)
+        direct = numbers + correction
+        # A bump around that guess makes the distribution as narrow as it from the first step.
+        narrowness = jnp.exp(sureness.clip(-15, 15)) * knots.is_number
+        distance = knots.at - jax.lax.stop_gradient(direct)[:, knots.owner]
+        scores += log_bump(narrowness[:, knots.owner], distance)
         scores = LARGEST_SCORE * jnp.tanh(scores / LARGEST_SCORE)
         log_shares = scores - jnp.log(knots.totals(jnp.exp(scores)))[:, knots.owner]
-        return Guess(log_shares, knots.totals(jnp.exp(log_shares) * knots.at), numbers + correction)
+        return Guess(log_shares, knots.totals(jnp.exp(log_shares) * knots.at), direct, narrowness)
 
 
 class Masking(struct.PyTreeNode):

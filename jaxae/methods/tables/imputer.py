@@ -55,7 +55,7 @@ class Imputer(struct.PyTreeNode):
         direct = numbers + correction
         # A bump around that guess makes the distribution as narrow as it from the first step.
         narrowness = jnp.exp(sureness.clip(-15, 15)) * knots.is_number
-        distance = knots.at - jax.lax.stop_gradient(direct)[:, knots.owner]
+        distance = jnp.asarray(knots.at) - jax.lax.stop_gradient(direct)[:, knots.owner]
         scores += log_bump(narrowness[:, knots.owner], distance)
         scores = LARGEST_SCORE * jnp.tanh(scores / LARGEST_SCORE)
         log_shares = scores - jnp.log(knots.totals(jnp.exp(scores)))[:, knots.owner]

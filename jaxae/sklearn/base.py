@@ -89,6 +89,8 @@ class Counted(NamedTuple):
 def counted(X: ArrayLike, sample_weight: ArrayLike | None, y: ArrayLike = ()) -> Counted:
     """Rows of no weight are dropped. In a tiny table, a weight of 2 is the row given twice."""
     count = len(X)  # type: ignore[arg-type]
+    if not count:
+        raise ValueError("X has no rows; pass some data")
     weight = np.ones(count)
     if sample_weight is not None:
         given = np.full(count, sample_weight) if np.isscalar(sample_weight) else sample_weight

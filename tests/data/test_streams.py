@@ -259,7 +259,7 @@ def test_sequences_of_any_length_and_a_start_that_weighs_nothing(key, x):
 
 def test_frames_with_other_columns_and_shuffled_passes_are_refused(key, layer, x):
     frame = pd.DataFrame(x)
-    with pytest.raises(ValueError, match=r"x\[1\] has the columns \[63, 62"):
+    with pytest.raises(ValueError, match=r"x\[1\] has the columns \('63', '62'"):
         jaxae.fit(key, layer, [frame, frame.iloc[:, ::-1]])
 
     class Shuffling:

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxae.data import frame_edits, frames, values
+from jaxae.data import frame_edits, frames, provenance, values
 from jaxae.data.columns import Columns
 from jaxae.solvers.adam import Adam
 
@@ -48,11 +48,17 @@ class TableEstimator(BaseEstimator):
         """A frame as it is, and anything else as an array."""
         if reset:  # a fit that fails must not leave the old model beside new columns
             self.__dict__.pop("model_", None)
-        if frames.names(X) is None or not frames.is_frame(X):
+        if (names := frames.names(X)) is None or not frames.is_frame(X):
             if isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U":
                 X = np.array(X, object)  # or its numbers would become text
             X = np.ma.filled(X.astype(float), np.nan) if isinstance(X, np.ma.MaskedArray) else X
             X = check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
+        elif not hasattr(X, "iloc"):  # scikit-learn 1.6 cannot read the names of a polars frame
+            if reset:
+                self.feature_names_in_, self.n_features_in_ = np.array(names, object), len(names)
+            else:
+                provenance.same_names(self.columns_.names, names, "X")
+            return X
         return validate_data(self, X, reset=reset, skip_check_array=True)
 
     def _cells(self, X: ArrayLike) -> np.ndarray:

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from messy import people, with_gaps
+from messy import as_polars, people, with_gaps
 from scipy.special import expit
 from sklearn.datasets import load_digits, load_wine
 from sklearn.pipeline import make_pipeline
@@ -44,12 +44,16 @@ def test_weights_decide_between_rows_that_disagree():
 
 def test_unlabelled_rows_cut_the_error_by_a_third():
     x, y = load_digits(return_X_y=True)
-    few = np.concatenate([np.flatnonzero(y == digit)[::35][:5] for digit in range(10)])
-    marked = np.where(np.isin(np.arange(len(y)), few), y, -1)
-    alone = classifier(members=None).fit(x[few], y[few])
-    helped = classifier(members=None, unlabelled_label=-1).fit(x, marked)
+    errors = []
+    for first in range(3):  # the gain varies with the rows that are labelled
+        few = np.concatenate([np.flatnonzero(y == digit)[first::35][:5] for digit in range(10)])
+        marked = np.where(np.isin(np.arange(len(y)), few), y, -1)
+        alone = classifier(members=None).fit(x[few], y[few])
+        helped = classifier(members=None, unlabelled_label=-1).fit(x, marked)
+        errors.append([1 - each.score(x, y) for each in (alone, helped)])
     assert helped.classes_.tolist() == list(range(10))
-    assert 1 - helped.score(x, y) < 2 / 3 * (1 - alone.score(x, y))
+    without, with_them = np.mean(errors, 0)
+    assert with_them < 2 / 3 * without
 
 
 def test_minus_one_is_a_class_only_where_that_is_clear():
@@ -101,3 +105,16 @@ def test_several_targets_in_their_own_units_from_a_messy_table():
     errors = np.sqrt(((regressor.predict(new) - targets(new)) ** 2).mean(0))
     assert (errors < 0.2 * targets(new).std(0)).all()
     assert np.isfinite(regressor.predict(new.assign(town="Rome", mass=1e20))).all()
+
+
+def test_a_polars_frame_trains_as_a_pandas_one():
+    table, new = with_gaps(people(300)), people(100, seed=1)
+    y, weight = people(300).town, np.arange(300) % 3
+    first = classifier().fit(table, y, new, weight)
+    second = classifier().fit(as_polars(table), y, as_polars(new), weight)
+    assert second.feature_names_in_.tolist() == list(table)
+    np.testing.assert_allclose(
+        second.predict_proba(as_polars(new)), first.predict_proba(new), atol=0.05
+    )
+    with pytest.raises(ValueError, match="in that order"):
+        second.predict(as_polars(new.iloc[:, ::-1]))

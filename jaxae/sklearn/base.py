@@ -57,7 +57,8 @@ class TableEstimator(BaseEstimator):
             if reset:
                 self.feature_names_in_, self.n_features_in_ = np.array(names, object), len(names)
             else:
-                provenance.same_names(self.columns_.names, names, "X")
+                known = tuple(getattr(self, "feature_names_in_", names))
+                provenance.same_names(known, names, "X")
             return X
         return validate_data(self, X, reset=reset, skip_check_array=True)
 

@@ -139,8 +139,8 @@ def train(key: Array, data: Dataset, recipe: str | Recipe = "sparse", **options:
     values.labels(data.y, len(data.x), None)
     start = time.perf_counter()
     shift, scale = _scaling(data)
-    rows = _scaled(data.x, shift, scale)
-    x = rows if options.get("mesh") else chunks.placed(rows)
+    x: arrays.Data = _scaled(data.x, shift, scale)
+    x = x if options.get("mesh") else chunks.placed(x)
     keys, greedy = jax.random.split(settings.key(key), 4), options
     if options.get("validation") is not None:
         held_out, *rest = options["validation"]

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxae.core.seeds import derive
-from jaxae.data.arrays import Data
+from jaxae.data.arrays import Data, namespace
 from jaxae.data.compilation import LIGHT, is_tracer, jit
 
 ROUNDS = 12  # each moves half of the rows, so 1 in 4,096 stays where it was
@@ -53,13 +53,13 @@ def cumulative(weight: Data) -> Data:
 
 def by_weight(shares: Data, position: Data) -> Data:
     """The row that holds each position in [0, 1), when rows take up their `cumulative` shares."""
-    xp = jnp if is_tracer(shares) or is_tracer(position) else np
+    xp = namespace(shares, position)
     last = xp.searchsorted(shares, 1)  # rounding must not pass the last row with any weight
     return xp.minimum(xp.searchsorted(shares, position, "right"), last).astype(np.int32)
 
 
 def resampled(shares: Data, index: Data, first_step: int | Array) -> Data:
     """Turns an even draw of rows into one in proportion to their weights."""
-    xp = jnp if is_tracer(shares) or is_tracer(index) else np
+    xp = namespace(shares, index)
     steps = first_step + np.arange(len(index))[:, None]
     return by_weight(shares, (xp.asarray(index) + (steps + 0.5) * GOLDEN_RATIO % 1) / len(shares))

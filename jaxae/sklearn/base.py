@@ -3,16 +3,14 @@
 import dataclasses
 from typing import NamedTuple, TypeAlias
 
-import jax
 import numpy as np
-from jax import Array
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxae.data import frame_edits, frames, provenance, values
-from jaxae.data.columns import Columns
+from jaxae.data.columns import Columns, fit_columns
 from jaxae.solvers.adam import Adam
 
 # scikit-learn reads the parameters from the generated __init__, and has its own repr.
@@ -62,11 +60,17 @@ class TableEstimator(BaseEstimator):
             return X
         return validate_data(self, X, reset=reset, skip_check_array=True)
 
-    def _cells(self, X: ArrayLike) -> np.ndarray:
+    def _fit_columns(self, X: ArrayLike, weight: np.ndarray | None) -> np.ndarray:
+        """Learns how to read the training rows, and gives their cells."""
+        self.columns_ = fit_columns(X, weight, name="X")
+        return np.asarray(self.columns_.cells(X))
+
+    def _read(self, X: ArrayLike) -> tuple[ArrayLike, np.ndarray]:
+        """New rows as a table, and their cells."""
         check_is_fitted(self)
-        cells = np.asarray(self.columns_.cells(self._table(X), "X"))
+        cells = np.asarray(self.columns_.cells(table := self._table(X), "X"))
         self.columns_.require_units(cells)
-        return cells
+        return table, cells
 
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31))
@@ -75,18 +79,14 @@ class TableEstimator(BaseEstimator):
         return Adam(self.epochs, self.batch_size, self.learning_rate)
 
 
-def key_from(rng: np.random.Generator) -> Array:
-    return jax.random.key(rng.integers(2**31))
-
-
 class Counted(NamedTuple):
     """The rows of a table that count, and their weights unless those are all alike."""
 
     rows: np.ndarray
     weight: np.ndarray | None
 
-    def ordered(self, order: np.ndarray) -> "Counted":
-        return Counted(self.rows[order], None if self.weight is None else self.weight[order])
+    def at(self, places: np.ndarray) -> "Counted":
+        return Counted(self.rows[places], None if self.weight is None else self.weight[places])
 
     def of(self, X: ArrayLike) -> ArrayLike:
         is_all = len(self.rows) == len(X) and (np.diff(self.rows) == 1).all()  # type: ignore[arg-type]

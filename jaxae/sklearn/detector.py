@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from sklearn.base import OutlierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from jaxae.data import frame_edits
 from jaxae.data.columns import plain
 from jaxae.methods import anomalies
-from jaxae.sklearn.base import Seed, TableEstimator, counted, key_from, parameters
+from jaxae.methods.tables.runs import key_from
+from jaxae.sklearn.base import Seed, TableEstimator, counted, parameters
 from jaxae.training.history import warn
 
 
@@ -44,19 +44,18 @@ class AutoencoderDetector(OutlierMixin, TableEstimator):
                 f"{count} rows are too few for a false_positive_rate of "
                 f"{self.false_positive_rate}: it needs {2 * needed}; using {1 / (size + 1):.3g}"
             )
-        held, rest = np.split(rng.permutation(count), [size])
-        weights = [None if kept.weight is None else kept.weight[rows] for rows in (held, rest)]
+        held, rest = map(kept.at, np.split(rng.permutation(count), [size]))
         detector, _ = anomalies.fit_detector(
             key_from(rng),
-            frame_edits.take(X, kept.rows[rest]),
+            rest.of(X),
             self.hidden,
             self.levels,
             self._solver(),
-            sample_weight=weights[1],
+            sample_weight=rest.weight,
         )
-        scores = anomalies.anomaly_score(detector, frame_edits.take(X, kept.rows[held]))
+        scores = anomalies.anomaly_score(detector, held.of(X))
         rate = max(self.false_positive_rate, 1 / (size + 1))
-        self.offset_ = -anomalies.anomaly_threshold(scores, rate, sample_weight=weights[0])
+        self.offset_ = -anomalies.anomaly_threshold(scores, rate, sample_weight=held.weight)
         self.columns_, ones = detector.columns, np.ones(len(detector.columns.owners), "f")
         self.model_ = detector.replace(columns=plain(0 * ones, ones))
         return self

@@ -6,10 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
 from jaxae.data import frame_edits, frames, settings
-from jaxae.data.columns import fit_columns
 from jaxae.methods.tables import imputation
 from jaxae.sklearn.base import Seed, TableEstimator, counted, parameters
 
@@ -36,8 +34,8 @@ class AutoencoderImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator)
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
         kept = counted(X := self._table(X, reset=True), sample_weight)
-        self.columns_ = columns = fit_columns(X := kept.of(X), kept.weight, name="X")
-        cells = imputation.known_cells(columns, np.asarray(columns.cells(X)))
+        cells = self._fit_columns(X := kept.of(X), kept.weight)
+        cells = imputation.known_cells(columns := self.columns_, cells)
         raw, known = np.asarray(columns.raw(X), float), ~np.isnan(cells)
         columns.require_values(cells)
         self.kinds_ = tuple(column.kind for column in frames.columns(X))
@@ -51,7 +49,7 @@ class AutoencoderImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator)
         return self
 
     def transform(self, X: Table) -> Table:
-        return self._filled(X, None)
+        return self._filled(*self._read(X), None)
 
     def sample(self, X: Table, draws: int = 5) -> list[Table]:
         """Several plausible completions of `X`, for multiple imputation.
@@ -59,13 +57,12 @@ class AutoencoderImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator)
         Each gap is drawn from its distribution given the rest of its row, as a value that its
         column held in training. The same `random_state` gives the same draws.
         """
-        rng = self._rng()
-        return [self._filled(X, rng) for _ in range(settings.count("draws", draws))]
+        rng, (table, cells) = self._rng(), self._read(X)
+        return [self._filled(table, cells, rng) for _ in range(settings.count("draws", draws))]
 
-    def _filled(self, X: Table, rng: np.random.Generator | None) -> Table:
-        check_is_fitted(self)
-        cells = np.asarray(self.columns_.cells(table := self._table(X), "X"))
-        self.columns_.require_units(cells)
+    def _filled(
+        self, table: ArrayLike, cells: np.ndarray, rng: np.random.Generator | None
+    ) -> frames.Native:
         gaps = np.isnan(cells)
         known = imputation.known_cells(self.columns_, cells[rows := np.flatnonzero(gaps.any(1))])
         if rng is not None:

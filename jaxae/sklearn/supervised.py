@@ -55,8 +55,7 @@ class _Predictor(TableEstimator):
         design = prediction.Design(
             self.hidden, self.activation, denoising, loss, self._solver(), members
         )
-        self.columns_ = fit_columns(X, weight, name="X")
-        cells = np.asarray(self.columns_.cells(X))
+        cells = self._fit_columns(X, weight)
         self.model_ = prediction.fit_predictor(self._rng(), design, self.columns_, cells, y, weight)
 
     def _require_no_earlier_steps(self) -> None:
@@ -71,7 +70,7 @@ class _Predictor(TableEstimator):
                 )
 
     def _outputs(self, X: ArrayLike) -> np.ndarray:
-        cells = self._cells(X)
+        _, cells = self._read(X)
         x = self.columns_.features(cells)
         return np.asarray(chunks.map_rows(models.output, self.model_, x, PREDICTED_TOGETHER), float)
 
@@ -142,7 +141,7 @@ class AutoencoderClassifier(ClassifierMixin, _Predictor):
         check_consistent_length(X, given)
         kept = counted(X, sample_weight, given)
         lacks_label = self._unlabelled(given[kept.rows])
-        kept = kept.ordered(np.argsort(lacks_label, kind="stable"))
+        kept = kept.at(np.argsort(lacks_label, kind="stable"))
         self.classes_, codes = _classes(given[kept.rows[: (~lacks_label).sum()]])
         loss = Supervision(dropout=self.dropout, label_smoothing=self.label_smoothing)
         self._fit(X, codes, self._tilted(kept, codes), unlabelled, loss)

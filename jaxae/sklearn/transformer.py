@@ -14,8 +14,8 @@ from jaxae import inference
 from jaxae.core import models
 from jaxae.core.objective import Objective
 from jaxae.data import chunks
-from jaxae.data.columns import fit_columns
-from jaxae.sklearn.base import Seed, TableEstimator, counted, key_from, parameters
+from jaxae.methods.tables.runs import key_from
+from jaxae.sklearn.base import Seed, TableEstimator, counted, parameters
 from jaxae.training.trainers import pretrain
 
 
@@ -43,12 +43,11 @@ class AutoencoderTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, 
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
         kept = counted(X := self._table(X, reset=True), sample_weight)
-        self.columns_ = fit_columns(X := kept.of(X), kept.weight, name="X")
-        x = self.columns_.features(np.asarray(self.columns_.cells(X)))
+        cells = self._fit_columns(kept.of(X), kept.weight)
         shared = {field.name for field in dataclasses.fields(Objective)}
         self.model_, _ = pretrain(
             key_from(self._rng()),
-            x,
+            self.columns_.features(cells),
             self.hidden,
             Objective(**{name: v for name, v in self.get_params().items() if name in shared}),
             self._solver(),
@@ -61,7 +60,7 @@ class AutoencoderTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, 
         return self
 
     def transform(self, X: ArrayLike) -> np.ndarray:
-        cells = self._cells(X)
+        _, cells = self._read(X)
         return np.array(chunks.map_rows(models.encode, self.model_, self.columns_.features(cells)))
 
     def inverse_transform(self, X: ArrayLike) -> np.ndarray:

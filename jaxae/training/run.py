@@ -13,8 +13,8 @@ from jaxae.core.models import is_dictionary
 from jaxae.core.own_loss import OwnLoss
 from jaxae.core.pytrees import learnt, schedules
 from jaxae.data import chunks, provenance, settings, sharding
-from jaxae.data.arrays import Data
-from jaxae.data.compilation import ONCE, is_tracer, jit, on_cpu, spoilt, tracing
+from jaxae.data.arrays import Data, namespace
+from jaxae.data.compilation import ONCE, jit, on_cpu, spoilt, tracing
 from jaxae.data.examples import Examples, Layout
 from jaxae.data.protocols import Batching
 from jaxae.data.streams import StreamError
@@ -158,7 +158,7 @@ def _checkpoint(
 
 def _result(task: Task, plan: Plan, start: Start, outcome: Outcome) -> tuple[object, History]:
     # NumPy on concrete records, since JAX would compile this anew for each length of run.
-    xp = jnp if is_tracer(outcome.metrics) else np
+    xp = namespace(outcome.metrics)
     steps, step = xp.asarray(outcome.progress.state.step), np.arange(plan.steps)
 
     def curve(values: Data) -> Data:

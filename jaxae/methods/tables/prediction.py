@@ -89,7 +89,7 @@ def _solver(given: Adam, table: Table, pace: float = 1.0) -> Adam:
 
 def _pretrained(rng: np.random.Generator, design: Design, table: Table) -> tuple[Dense, ...]:
     """The encoders of one brief run of the whole stack."""
-    key = jax.random.key(rng.integers(2**31))
+    key = runs.key_from(rng)
     stack = init(key, table, design.hidden, activation=design.activation, output="linear")
     brief = Adam(steps=max(PRETRAINING_STEPS, table.rows // 512))
     loss, needs = objectives.for_model(design.pretraining, stack)  # type: ignore[misc]

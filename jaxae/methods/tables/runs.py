@@ -37,6 +37,10 @@ def planned(given: Adam, rows: int, batch_size: int, rate: float, decay: float) 
     return Averaged(**vars(given), decay=decay)
 
 
+def key_from(rng: np.random.Generator) -> Array:
+    return jax.random.key(rng.integers(2**31))
+
+
 def seed_from(rng: np.random.Generator) -> Array:
     return jax.device_put(rng.integers(2**32, dtype=np.uint32))
 

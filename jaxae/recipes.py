@@ -13,7 +13,7 @@ from jaxae.core import names
 from jaxae.core.models import Classifier, Stack
 from jaxae.core.objective import Objective
 from jaxae.data import arrays, chunks, provenance, settings, tables, values
-from jaxae.data.columns import fit_columns
+from jaxae.data.columns import read_table
 from jaxae.datasets import Dataset
 from jaxae.methods.radius import choose_radius, largest_radius
 from jaxae.solvers.adam import Adam
@@ -107,7 +107,7 @@ def _scaling(data: Dataset) -> tuple[Scale, Scale]:
     low, high = values.value_range(data.x)
     if low >= 0 and 0.5 < high <= 1:
         return 0.0, 1.0
-    columns = fit_columns(data.x.reshape(-1, 1) if data.image_shape else data.x)
+    columns, _ = read_table(data.x.reshape(-1, 1) if data.image_shape else data.x)
     low, high = columns.values(np.stack([columns.low, columns.high])).astype(np.float32)
     scale = np.where(high > low, high - low, 1)
     return (float(low[0]), float(scale[0])) if data.image_shape else (low, scale)

@@ -18,6 +18,7 @@ from jaxae.data.compilation import is_tracer, jit, on_cpu, tracing
 Result = TypeVar("Result")
 
 CHUNK_ENTRIES = 2**20  # on a CPU, a chunk's widest layer stays in cache
+STEADY = 256  # rows: with chunks of one shape, no row's rounding depends on the other rows
 SPILL_BYTES = 2**25  # larger results from a memmap go to a temporary file
 ALIGNMENT = 64  # bytes, at which JAX on a CPU uses an array without copying it
 

@@ -40,16 +40,14 @@ class Columns(struct.PyTreeNode):
     categories: tuple[Categories | None, ...] = static(())
     gappy: tuple[int, ...] = static(())
 
-    def raw(self, x: ArrayLike, name: str = "x") -> Data:
-        """The cells before scaling."""
-        return _raw(x, self.names, self.categories, name)
-
     def cells(self, x: ArrayLike, name: str = "x") -> Data:
         """One float32 a cell: a scaled number, a category's place in its list, or NaN for a gap.
 
         A frame's columns are matched by name. An unseen category is −1.
         """
-        raw = self.raw(x, name)
+        return self.scaled(_raw(x, self.names, self.categories, name), name)
+
+    def scaled(self, raw: Data, name: str = "x") -> Data:
         rows = arrays.matrix(raw[None] if raw.ndim == 1 else raw, len(self.categories), name)
         if any(map(is_tracer, (rows, self.centre))) or chunks.on_accelerator(rows):
             z = (jnp.asarray(rows) - self.centre - self.remainder) / self.scale
@@ -92,13 +90,15 @@ class Columns(struct.PyTreeNode):
         """With each wild value as a gap, or `pinned` one unit outside its column's range."""
         xp = arrays.namespace(cells, self.least)
         below, above = cells < xp.asarray(self.least), cells > xp.asarray(self.most)
-        if xp is np and not (below.any() or above.any()):
-            return cells
-        if not pinned:
-            return xp.where(below | above, np.nan, cells)
-        return xp.where(
-            below, xp.asarray(self.low) - 1, xp.where(above, xp.asarray(self.high) + 1, cells)
+        low, high = (
+            (xp.asarray(self.low) - 1, xp.asarray(self.high) + 1) if pinned else [np.nan] * 2
         )
+        if xp is not np:
+            return xp.where(below, low, xp.where(above, high, cells))
+        if below.any() or above.any():
+            np.copyto(cells := np.array(cells), low, where=below)
+            np.copyto(cells, high, where=above)
+        return cells
 
     def require_units(self, cells: np.ndarray) -> None:
         """Refuses a column that is wild in nearly every row, and not by holding a sentinel."""
@@ -197,14 +197,15 @@ def _stacked(found: list[frames.Column], categories: tuple[Categories | None, ..
     return np.array([frames.codes_of(c, k) if k else frames.numbers_of(c) for c, k in pairs]).T
 
 
-def fit_columns(
+def read_table(
     x: ArrayLike,
     weight: ArrayLike | None = None,
     units: Literal["deviations", "ranges"] = "deviations",
     name: str = "x",
-) -> Columns:
-    """Centres each column of numbers, and finds its wild values; rows of no `weight` are left out.
+) -> tuple[Columns, Data]:
+    """How to read a table, and its cells before they are `scaled`.
 
+    Each column of numbers is centred, and its wild values found; rows of no `weight` are left out.
     In `"deviations"`, a column is standardised, but spans at most 10 units. In `"ranges"`, all the
     columns span the same, and have a mean variance of 1.
     """
@@ -241,7 +242,7 @@ def fit_columns(
         scale = xp.where(varies, xp.maximum(deviation, extent / WIDEST), extent)
     zeros = xp.zeros_like(mean)
     unscaled = Columns(zeros, zeros, zeros + 1, low, high, least, most, names, categories, gappy)
-    return unscaled.rescaled(mean, scale)
+    return unscaled.rescaled(mean, scale), whole
 
 
 def _sample(raw: Data, weight: Data | None) -> Data:

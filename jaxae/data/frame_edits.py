@@ -58,6 +58,9 @@ def filled(x: Native, fills: Fills) -> Native:
         if isinstance(dtype, nw.Enum):
             dtype = nw.Enum(dict.fromkeys([*dtype.categories, *map(str, values)]))
         kept, name = dtype if fits else None, series[i].name
+        if nw.dependencies.is_pyarrow_table(x) and dtype == nw.Categorical:
+            frame = frame.with_columns(_categorical_arrow(series[i].to_native(), cells).alias(name))
+            continue
         frame = frame.with_columns(
             nw.new_series(name, cells.tolist(), kept, backend=frame.implementation)
         )
@@ -67,8 +70,12 @@ def filled(x: Native, fills: Fills) -> Native:
 def _cast(series: nw.Series, values: list[Category]) -> tuple[list[object], bool]:
     """The values as the column holds them, if it can: one that is all gaps may have any dtype."""
     dtype, is_text = series.dtype, isinstance(values[0], str)
+    if dtype == nw.Object and not is_text:
+        first = next(iter(series.drop_nulls().to_list()), None)
+        if isinstance(first, decimal.Decimal):
+            return [decimal.Decimal(str(value)) for value in values], True
     if dtype in (nw.Object, nw.Categorical, nw.Enum) and (
-        is_text or nw.dependencies.is_pandas_series(series.to_native())
+        is_text or not nw.dependencies.is_polars_series(series.to_native())
     ):
         return [*values], True
     if is_text or not (dtype.is_numeric() or dtype == nw.Boolean):
@@ -79,6 +86,14 @@ def _cast(series: nw.Series, values: list[Category]) -> tuple[list[object], bool
     if dtype == nw.Boolean:
         return (numbers >= 0.5).tolist(), True
     return (numbers.round().astype(int) if dtype.is_integer() else numbers).tolist(), True
+
+
+def _categorical_arrow(old: Native, cells: np.ndarray) -> nw.Series:
+    """narwhals would make any categories text."""
+    import pyarrow
+
+    values = pyarrow.array(cells.tolist(), old.type.value_type).dictionary_encode()
+    return nw.from_native(pyarrow.chunked_array([values.cast(old.type)]), series_only=True)
 
 
 def _filled_pandas(series: Native, rows: np.ndarray, values: list[object], fits: bool) -> Native:

@@ -16,9 +16,19 @@ from jaxae import inference
 from jaxae.core import models
 from jaxae.core.models import Model, Stack
 from jaxae.core.objective import Objective
-from jaxae.data import arrays, frames, networks, provenance, settings, sources, tables, values
+from jaxae.data import (
+    arrays,
+    chunks,
+    frames,
+    networks,
+    provenance,
+    settings,
+    sources,
+    tables,
+    values,
+)
 from jaxae.data.arrays import Data
-from jaxae.data.columns import Columns, fit_columns
+from jaxae.data.columns import Columns, read_table
 from jaxae.data.compilation import ONCE, jit
 from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
@@ -31,7 +41,6 @@ from jaxae.training.initialisation import init
 from jaxae.training.trainers import AnySolver, fit
 
 SAMPLE_ROWS = 8192  # for the covariance of the residuals
-SCORED_TOGETHER = 256  # one shape, so that a score never depends on the other rows
 NOISE, FILLING_ROUNDS = "gaussian_gaps", 24
 # This was chosen on the tuning half of ADBench's tables.
 RIDGE = 0.1  # of the residuals' mean variance, added to their covariance
@@ -109,12 +118,12 @@ def _tame_rows(columns: Columns, x: ArrayLike, name: str = "x") -> Data:
 
 def _opened(x: Rows, weight: Rows | None) -> tuple[Columns, Source]:
     if not sources.is_stream(x):
-        columns = fit_columns(x, weight, "ranges")  # type: ignore[arg-type]
-        cells = columns.tamed(columns.cells(x))  # type: ignore[arg-type]
+        columns, raw = read_table(x, weight, "ranges")  # type: ignore[arg-type]
+        cells = columns.tamed(columns.scaled(raw))
         columns.require_values(cells.reshape(-1, cells.shape[-1]))
         return columns, sources.opened(columns.one_hot(cells), None, weight, gaps=True)
     source = sources.opened(x, None, weight, gaps=True).repeatable()
-    columns = fit_columns(source.head.examples.x, source.head.examples.weight, "ranges")
+    columns, _ = read_table(source.head.examples.x, source.head.examples.weight, "ranges")
 
     def scaled(table: Table) -> Table:
         return tables.checked(
@@ -202,7 +211,7 @@ def anomaly_score(model: Model | Detector, x: ArrayLike, *, per_feature: bool = 
         score, width = Partial(_detector_scores, model), len(model.centre)
         x = model.columns.cells(x)
     each = _by_feature if per_feature else _by_row
-    return inference.run(each, score, x, width, isinstance(model, Detector), SCORED_TOGETHER)
+    return inference.run(each, score, x, width, isinstance(model, Detector), chunks.STEADY)
 
 
 def rows_needed(false_positive_rate: float) -> int:

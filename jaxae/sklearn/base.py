@@ -10,7 +10,8 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxae.data import frame_edits, frames, provenance, values
-from jaxae.data.columns import Columns, fit_columns
+from jaxae.data.arrays import Data
+from jaxae.data.columns import Columns, read_table
 from jaxae.solvers.adam import Adam
 
 # scikit-learn reads the parameters from the generated __init__, and has its own repr.
@@ -60,10 +61,10 @@ class TableEstimator(BaseEstimator):
             return X
         return validate_data(self, X, reset=reset, skip_check_array=True)
 
-    def _fit_columns(self, X: ArrayLike, weight: np.ndarray | None) -> np.ndarray:
-        """Learns how to read the training rows, and gives their cells."""
-        self.columns_ = fit_columns(X, weight, name="X")
-        return np.asarray(self.columns_.cells(X))
+    def _fit_columns(self, X: ArrayLike, weight: np.ndarray | None) -> tuple[Data, np.ndarray]:
+        """Learns how to read the training rows, and gives their cells before and after scaling."""
+        self.columns_, raw = read_table(X, weight, name="X")
+        return raw, np.asarray(self.columns_.scaled(raw))
 
     def _read(self, X: ArrayLike) -> tuple[ArrayLike, np.ndarray]:
         """New rows as a table, and their cells."""

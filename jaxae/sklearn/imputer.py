@@ -20,11 +20,11 @@ class AutoencoderImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator)
 
     Observed cells and dtypes are untouched. A number's fill is its expected value, within the
     column's observed range less any wild values; a category's is the likeliest. `members` masked
-    autoencoders, each `hidden` units wide, are averaged.
+    autoencoders (up to six, and fewer on a large table), each `hidden` units wide, are averaged.
     """
 
     hidden: int = 128
-    members: int = 3
+    members: int | None = None
     epochs: int | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
@@ -34,17 +34,17 @@ class AutoencoderImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator)
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
         kept = counted(X := self._table(X, reset=True), sample_weight)
-        cells = self._fit_columns(X := kept.of(X), kept.weight)
+        raw, cells = self._fit_columns(X := kept.of(X), kept.weight)
         cells = imputation.known_cells(columns := self.columns_, cells)
-        raw, known = np.asarray(columns.raw(X), float), ~np.isnan(cells)
+        raw, known = np.asarray(raw, float), ~np.isnan(cells)
         columns.require_values(cells)
         self.kinds_ = tuple(column.kind for column in frames.columns(X))
         self.data_min_ = raw.min(0, where=known, initial=np.inf)
         self.data_max_ = raw.max(0, where=known, initial=-np.inf)
-        sizes = settings.count("hidden", self.hidden), settings.count("members", self.members)
-        solver = self._solver()
+        members = None if self.members is None else settings.count("members", self.members)
+        hidden, solver = settings.count("hidden", self.hidden), self._solver()
         self.model_ = imputation.fit_imputer(
-            self._rng(), columns, cells, kept.weight, *sizes, solver
+            self._rng(), columns, cells, kept.weight, hidden, members, solver
         )
         return self
 

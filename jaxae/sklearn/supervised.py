@@ -19,12 +19,11 @@ from jaxae.core import models
 from jaxae.core.objective import Objective
 from jaxae.core.supervision import Regression, Supervision
 from jaxae.data import chunks, frame_edits, frames, settings, wild
-from jaxae.data.columns import fit_columns
+from jaxae.data.columns import read_table
 from jaxae.methods.tables import prediction
 from jaxae.sklearn.base import Counted, Seed, TableEstimator, counted, parameters
 
 UNSET = "unset"
-PREDICTED_TOGETHER = 256  # one shape, so that no row's rounding depends on the others
 
 
 class _Predictor(TableEstimator):
@@ -55,7 +54,7 @@ class _Predictor(TableEstimator):
         design = prediction.Design(
             self.hidden, self.activation, denoising, loss, self._solver(), members
         )
-        cells = self._fit_columns(X, weight)
+        _, cells = self._fit_columns(X, weight)
         self.model_ = prediction.fit_predictor(self._rng(), design, self.columns_, cells, y, weight)
 
     def _require_no_earlier_steps(self) -> None:
@@ -72,7 +71,7 @@ class _Predictor(TableEstimator):
     def _outputs(self, X: ArrayLike) -> np.ndarray:
         _, cells = self._read(X)
         x = self.columns_.features(cells)
-        return np.asarray(chunks.map_rows(models.output, self.model_, x, PREDICTED_TOGETHER), float)
+        return np.asarray(chunks.map_rows(models.output, self.model_, x, chunks.STEADY), float)
 
 
 def _required(y: ArrayLike | None) -> ArrayLike:
@@ -193,8 +192,8 @@ class AutoencoderClassifier(ClassifierMixin, _Predictor):
 
 def _require_no_sentinel(y: np.ndarray) -> None:
     """Any other wild target may be real, and the very thing to predict."""
-    columns = fit_columns(y, name="y")
-    if (found := np.isnan(columns.tamed(columns.cells(y))) & wild.is_nines(y)).any():
+    columns, raw = read_table(y, name="y")
+    if (found := np.isnan(columns.tamed(columns.scaled(raw))) & wild.is_nines(y)).any():
         raise ValueError(
             f"y has {y[found][0]:g}, which looks like a mark for a gap; drop those rows"
         )

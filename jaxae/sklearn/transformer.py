@@ -43,7 +43,7 @@ class AutoencoderTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, 
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
         kept = counted(X := self._table(X, reset=True), sample_weight)
-        cells = self._fit_columns(kept.of(X), kept.weight)
+        _, cells = self._fit_columns(kept.of(X), kept.weight)
         shared = {field.name for field in dataclasses.fields(Objective)}
         self.model_, _ = pretrain(
             key_from(self._rng()),

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxae.data.arrays import Data
-from jaxae.data.compilation import HOT, jit, when
+from jaxae.data.compilation import HOT, ONCE, jit, when
 from jaxae.data.examples import Block
 from jaxae.data.protocols import Batching, Reader
 from jaxae.solvers.protocol import Metrics, Status
@@ -47,7 +47,7 @@ def _run_block(state: State[object], block: Block, blank: Data) -> tuple[State[o
     return jax.lax.fori_loop(0, block.steps, one, (state, jnp.asarray(blank)))
 
 
-@jax.jit
+@jit(ONCE)
 def _judged(
     best: Best, status: Array, model: object, loss: Array, patience: int
 ) -> tuple[Best, Array]:
@@ -78,8 +78,16 @@ class Runner:
     def first(self, state: State[object]) -> Progress:
         if self.validation is None:
             return Progress(state, None)
-        model = state.model
-        return Progress(state, Best(model, self._held_out_loss(state, model), np.int32(0)))  # type: ignore[arg-type]
+        return Progress(state, Best(state.model, self.blank(1)[0, 0], np.int32(0)))  # type: ignore[arg-type]
+
+    def begun(self, progress: Progress, block: Block | None = None) -> Progress:
+        """With the start's validation loss, which is found while the first block compiles."""
+        state, best = progress
+        if best is None:
+            return progress
+        if block is not None and self.training.layout.mesh is None:
+            _run_block.expect(state, block, self.blank(self.batching.block))
+        return Progress(state, best._replace(loss=self._held_out_loss(state, best.model)))
 
     def _held_out_loss(self, state: State[object], model: object) -> Array:
         """Always under the same noise, and with any schedule at its end, so that checks compare."""
@@ -106,6 +114,7 @@ class Runner:
             return Progress(state, None), Record(rows, unmeasured)
 
         def validate() -> tuple[Best, Array, Array]:
+            assert best is not None
             loss = self._held_out_loss(state, model := state.model)
             kept, status = _judged(best, state.status, model, loss, self.patience)
             return kept, status, loss

@@ -61,7 +61,7 @@ def scanned(runner: Runner, progress: Progress, seed: Array, readers: list[Reade
         return runner.advance(progress, _joined(*blocks), end)
 
     starts = batching.block * np.arange(runner.blocks)
-    progress, records = jax.lax.scan(advance, progress, jnp.asarray(starts))
+    progress, records = jax.lax.scan(advance, runner.begun(progress), jnp.asarray(starts))
     ends = np.minimum(starts + batching.block, batching.steps) - 1
     validation = (
         jnp.full(batching.steps, np.nan, records.validation.dtype).at[ends].set(records.validation)
@@ -111,6 +111,7 @@ def driven(
             steps = 1 if block is None else int(block.steps)
             try:
                 with sharding.using(mesh):
+                    progress = progress if done else runner.begun(progress, block)
                     progress, record = runner.advance(progress, block, done + steps)
             except StreamError as error:
                 if progress.state.step.is_deleted():  # it was the validation rows, after the step

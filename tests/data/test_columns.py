@@ -10,10 +10,14 @@ from hypothesis import strategies as st
 from messy import as_polars, people, with_gaps
 
 import jaxae
-from jaxae.data.columns import fit_columns
+from jaxae.data.columns import read_table
 
 TABLE = with_gaps(people(300))
 RNG = np.random.default_rng(0)
+
+
+def fit_columns(*args):
+    return read_table(*args)[0]
 
 
 def test_numbers_are_standardised_and_categories_one_hot():

@@ -1,6 +1,9 @@
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow
 import pytest
 from messy import as_polars, people, with_gaps
 
@@ -114,3 +117,40 @@ def test_the_linear_fill_is_the_normal_distributions_conditional_mean():
     expected = x[:9, :2] @ np.linalg.solve(covariance[:2, :2], covariance[:2, 2:])
     filled = linear.filled(np.linalg.inv(covariance), gappy)
     np.testing.assert_allclose(filled[:, 2:], expected, atol=1e-3)
+
+
+def related(rows=2000):
+    rng = np.random.default_rng(0)
+    cause, town = rng.normal(size=rows), rng.integers(3, size=rows)
+    table = pd.DataFrame(cause[:, None] + 0.7 * rng.normal(size=(rows, 3)), columns=[*"abc"])
+    return table.assign(a=table.a + 2 * (town == 1), town=np.array([*"xyz"])[town]), rng
+
+
+@pytest.mark.parametrize(
+    "chance",
+    [
+        lambda t: 0.7 * t.a.rank(pct=True) ** 2,  # without the tilt, fills are 0.6 too low
+        lambda t: 0.7 * (-t.a).rank(pct=True) ** 2,
+        lambda t: 0.6 * (t.town == "y"),
+        lambda t: 0.7 * (t.b > 0.5),
+        lambda t: 0.2 * (t.b > 0) + 0.2 * (t.c > 0),
+    ],
+    ids=["high", "low", "by a category", "by a threshold", "by two columns"],
+)
+def test_fills_are_unbiased_whatever_the_gaps_follow(chance):
+    table, rng = related()
+    gaps = rng.random(len(table)) < chance(table)
+    imputer = AutoencoderImputer(32, 1, epochs=40, random_state=0)
+    filled = imputer.fit_transform(table.assign(a=table.a.mask(gaps)))
+    assert abs((filled.a - table.a)[gaps].mean()) < 0.25
+
+
+def test_arrow_codes_and_decimal_objects_keep_their_types():
+    codes = pd.Categorical([10, 20, None, 20] * 10)
+    price = [Decimal("1.50"), Decimal("2.25"), Decimal("2.00"), None] * 10
+    table, imputer = pd.DataFrame({"code": codes, "price": price}), AutoencoderImputer(8, 1, 2)
+    assert set(map(type, imputer.fit_transform(table).price)) == {Decimal}
+    arrow = pyarrow.Table.from_pandas(table)
+    filled = imputer.fit_transform(arrow)
+    assert filled.schema.types == arrow.schema.types
+    assert set(filled["code"].to_pylist()) == {10, 20}

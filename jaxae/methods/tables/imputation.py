@@ -1,5 +1,7 @@
 """Training several `Imputer`s on a table's cells, and filling gaps with them."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +10,14 @@ from jax import Array
 from jaxae.core import seeds
 from jaxae.core.models import Dense
 from jaxae.data import arrays, chunks, tables
+from jaxae.data.chunks import STEADY
 from jaxae.data.columns import Columns
-from jaxae.methods.tables import linear, runs
+from jaxae.methods.tables import censoring, linear, runs
 from jaxae.methods.tables.imputer import Guess, Imputer, Masking, log_bump
 from jaxae.methods.tables.knots import Knots, fit_knots
 from jaxae.solvers.adam import Adam
+from jaxae.solvers.averaged import Averaged
+from jaxae.training.history import History
 from jaxae.training.starting import Task
 
 MOST_BINS, ALL_BINS, BLOCKS = 16, 2048, 2
@@ -20,7 +25,9 @@ HELD_OUT, HELD_OUT_ROWS = 0.04, 4096  # that share of the cells, in up to so man
 FEWEST_CELLS = 10  # a column with fewer spares none
 BATCH_SIZE, RATE, DECAY = 256, 0.008, 0.1
 TURNS = 8
-FILLED_TOGETHER = 256  # one shape, so that a fill never depends on the other rows
+LARGE_ROWS, LARGE_BATCH = 2**15, 1024  # from so many, one member with no dropout does best
+ENOUGH_STEPS, MOST_MEMBERS = 1400, 6  # members that stop early leave time for more
+PROBES, PROBED_CELLS = 16, 2**16  # passes over so many cells, each with other columns hidden
 
 
 def known_cells(columns: Columns, cells: np.ndarray) -> np.ndarray:
@@ -69,25 +76,65 @@ def fit_imputer(
     cells: np.ndarray,
     weight: np.ndarray | None,
     hidden: int,
-    members: int,
+    members: int | None,
     solver: Adam,
 ) -> Imputer:
     """Members on a leading axis, from `known_cells`. Each stops early by cells of its own."""
     knots = fit_knots(columns, cells, max(1, min(MOST_BINS, ALL_BINS // cells.shape[1])), weight)
     precision = linear.fit_precision(np.where(columns.is_number, runs.sample(cells, weight), 0))
-    solver, trained = runs.planned(solver, len(cells), BATCH_SIZE, RATE, DECAY), []
-    for _ in range(members):
-        start = _start(rng, knots, precision, hidden)
-        task = Task(runs.seed_from(rng), start, Masking(), solver, *_split(rng, cells, weight))
-        trained.append(runs.trained(task, "imputer")[0])
-    return arrays.stacked(trained)  # type: ignore[return-value]
+    is_large = len(cells) >= LARGE_ROWS
+    usual = Averaged(None, LARGE_BATCH if is_large else BATCH_SIZE, RATE, decay=DECAY)
+    solver = runs.planned(solver, len(cells), usual)
+    loss = Masking(dropout=0.0) if is_large else Masking()
+
+    def trained(count: int) -> list[tuple[object, History]]:
+        starts = (_start(rng, knots, precision, hidden) for _ in range(count))
+        tasks = [
+            Task(runs.seed_from(rng), start, loss, solver, *_split(rng, cells, weight))
+            for start in starts
+        ]
+        return runs.trained(tasks, "imputer")
+
+    done = trained(members or (1 if is_large else runs.TOGETHER))
+    while not (members or is_large) and len(done) < MOST_MEMBERS:
+        if sum(int(history.steps) for _, history in done) >= ENOUGH_STEPS:
+            break
+        done += trained(runs.TOGETHER)
+    ensemble = cast(Imputer, arrays.stacked([model for model, _ in done]))
+    tilts = _tilts(rng, ensemble, knots, cells)
+    return ensemble.replace(tilts=jax.device_put(np.tile(tilts, (len(done), 1))))
+
+
+def _tilts(
+    rng: np.random.Generator, members: Imputer, knots: Knots, cells: np.ndarray
+) -> np.ndarray:
+    width = cells.shape[1]
+    if not 1 < width <= linear.MOST_COLUMNS:
+        return np.zeros(width, "f")
+    cells = cells[rng.permutation(len(cells))[: PROBED_CELLS // min(width, PROBES)]]
+    expected, groups = np.zeros_like(cells), np.arange(width) % PROBES
+    for group in np.unique(groups[np.isnan(cells).any(0) & knots.is_number]):
+        found = chunks.map_rows(_ranks, members, np.where(groups == group, np.nan, cells), STEADY)
+        expected[:, groups == group] = np.asarray(found)[:, groups == group]
+    return censoring.tilts(knots, cells, expected)
 
 
 def _pooled(members: Imputer, cells: Array) -> tuple[Knots, Array, Guess]:
-    """The knots, the members' mean shares, and the mean of the rest of their guesses."""
-    guess = jax.vmap(lambda member: member(cells))(members)
+    """The knots, and for missing cells the members' mean shares and the mean of their guesses."""
+    guesses = jax.lax.map(lambda member: member(cells), members)
     knots = jax.tree.map(lambda leaf: leaf[0], members.knots)
-    return knots, jnp.exp(guess.log_shares).mean(0), jax.tree.map(lambda a: a.mean(0), guess)
+    shares, guess = jnp.exp(guesses.log_shares).mean(0), jax.tree.map(lambda a: a.mean(0), guesses)
+    if members.tilts is None:
+        return knots, shares, guess
+    shares *= jnp.exp(members.tilts[0, knots.owner] * knots.rank)
+    shares /= knots.totals(shares)[:, knots.owner]
+    binned = knots.totals(shares * knots.at)
+    return knots, shares, guess._replace(binned=binned, direct=guess.direct + binned - guess.binned)
+
+
+def _ranks(members: Imputer, cells: Array) -> Array:
+    knots, shares, _ = _pooled(members, cells)
+    return knots.totals(shares * knots.rank)
 
 
 def _best(members: Imputer, cells: Array) -> Array:
@@ -98,7 +145,7 @@ def _best(members: Imputer, cells: Array) -> Array:
 
 def best_fills(members: Imputer, cells: np.ndarray) -> np.ndarray:
     """For each cell, a number's mean or a category's mode."""
-    return np.asarray(chunks.map_rows(_best, members, cells, FILLED_TOGETHER))
+    return np.asarray(chunks.map_rows(_best, members, cells, STEADY))
 
 
 def _drawn(members: Imputer, x: Array) -> Array:
@@ -119,5 +166,5 @@ def drawn_fills(rng: np.random.Generator, members: Imputer, cells: np.ndarray) -
         due = np.isnan(cells) & (turns == turn)
         if (rows := due.any(1)).any():
             x = np.c_[cells[rows], rng.integers(2**24, size=rows.sum()).astype("f")]
-            cells[due] = np.asarray(chunks.map_rows(_drawn, members, x, FILLED_TOGETHER))[due[rows]]
+            cells[due] = np.asarray(chunks.map_rows(_drawn, members, x, STEADY))[due[rows]]
     return cells

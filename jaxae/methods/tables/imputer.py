@@ -28,7 +28,7 @@ class Guess(NamedTuple):
 
 
 def log_bump(narrowness: Array, distance: Array) -> Array:
-    return -TAIL * jnp.log1p(narrowness * distance**2 / (2 * TAIL))
+    return -TAIL * jnp.log(1 + narrowness * distance**2 / (2 * TAIL))
 
 
 class Imputer(struct.PyTreeNode):
@@ -39,6 +39,7 @@ class Imputer(struct.PyTreeNode):
     last: Dense
     knots: Knots = fixed(None)  # type: ignore[assignment]
     precision: Array | None = fixed(None)
+    tilts: Array | None = fixed(None)  # from `censoring`, for the cells that are truly missing
 
     def __call__(self, cells: Array, batch: Batch | None = None, dropout: Scalar = 0.0) -> Guess:
         knots, gaps = self.knots, jnp.isnan(cells)

@@ -6,7 +6,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxae.data.arrays import Data
+from jaxae.data.arrays import Data, namespace
 from jaxae.data.columns import Columns
 from jaxae.methods.tables import runs
 
@@ -32,16 +32,25 @@ class Knots(struct.PyTreeNode):
     def ordered(self) -> Data:
         return self.is_number[self.owner]
 
-    def shares(self, cells: Array) -> Array:
-        """[rows, columns] -> [rows, knots]. A gap stays NaN."""
-        distance = cells[:, self.owner] - self.at
-        return (1 - jnp.maximum(distance / self.above, -distance / self.below)).clip(0, 1)
+    @property
+    def before(self) -> Data:
+        """The share of its column's values that belongs to the knots below it."""
+        return self.usual.cumsum() - self.usual - self.owner  # each column's add up to 1
 
-    def ramps(self, cells: Array) -> Array:
+    @property
+    def rank(self) -> Data:
+        return self.before + self.usual / 2
+
+    def shares(self, cells: Data) -> Data:
+        """[rows, columns] -> [rows, knots]. A gap stays NaN."""
+        xp, distance = namespace(cells), cells[:, self.owner] - self.at
+        return (1 - xp.maximum(distance / self.above, -distance / self.below)).clip(0, 1)
+
+    def ramps(self, cells: Data) -> Data:
         """The same less its mean, but for a number the share at each knot or above it."""
         rising = (1 + (cells[:, self.owner] - self.at) / self.below).clip(0, 1)
-        before = jnp.cumsum(self.usual) - self.usual - self.owner  # each column's add up to 1
-        return jnp.where(self.ordered, rising - (1 - before), self.shares(cells) - self.usual)
+        centred = rising - (1 - self.before), self.shares(cells) - self.usual
+        return namespace(cells).where(self.ordered, *centred)
 
     def totals(self, values: Array) -> Array:
         """[rows, knots] -> [rows, columns]."""

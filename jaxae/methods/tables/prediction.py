@@ -19,6 +19,7 @@ from jaxae.methods.radius import largest_radius
 from jaxae.methods.tables import inputs, runs
 from jaxae.methods.tables.calibration import calibration
 from jaxae.solvers.adam import Adam
+from jaxae.solvers.averaged import Averaged
 from jaxae.solvers.protocol import Status
 from jaxae.training import objectives
 from jaxae.training.history import warn
@@ -58,33 +59,36 @@ def fit_predictor(
     unlabelled = every if classifies and len(y) < len(x) else None
     if unlabelled is not None:
         loss = loss.replace(radius=RADIUS * largest_radius(runs.sample(x, weight)))
-    loss, solver = objectives.supervision(loss), _solver(design.solver, unlabelled or labelled)
+    loss, given = objectives.supervision(loss), design.solver
+    given.checked()  # before any time is spent
     encoders = _pretrained(rng, design, every)
+    weights = sum(layer.w.size for layer in encoders)
+    solver = _solver(given, unlabelled or labelled, most_rows=WORK / weights)
     start = (Classifier if classifies else Regressor)(encoders, _head(encoders[-1], labelled))
     plan = solver.plan((unlabelled or labelled).rows, 1)
-    work = sum(layer.w.size for layer in encoders) * plan.steps * (plan.batch_size or 1)
+    work = weights * plan.steps * (plan.batch_size or 1)
     count = design.members or min(max(WORK // work, 1), FOLDS)
 
-    fold, members, held_out, statuses = folds(rng, y), [], [], []
+    fold, tasks = folds(rng, y), []
     for i in range(count):
         training, validation = (_part(labelled, (fold == i % FOLDS) == held) for held in (0, 1))
         seed = runs.seed_from(rng)
-        task = Task(seed, start, loss, solver, training or labelled, validation, unlabelled)
-        member, history = runs.trained(task, "finetune")
-        members.append(cast(Classifier, member))
-        statuses.append(int(history.status))
-        held_out += [] if validation is None else [validation.mapped(models.output, members[-1])]
-    if set(statuses) == {Status.LEARNT_NOTHING}:
+        tasks.append(Task(seed, start, loss, solver, training or labelled, validation, unlabelled))
+    members, histories = zip(*runs.trained(tasks, "finetune"), strict=True)
+    if {int(history.status) for history in histories} == {Status.LEARNT_NOTHING}:
         warn("the model learnt nothing: on held-out rows, no column of X helps to predict y")
-    model = merged(members)
+    model, pairs = merged(members), zip(tasks, members, strict=True)
+    held_out = [t.validation.head.mapped(models.output, m) for t, m in pairs if t.validation]
     if held_out and classifies:
         model = model.replace(head=calibration(model.head, held_out))
     return front.before(model)
 
 
-def _solver(given: Adam, table: Table, pace: float = 1.0) -> Adam:
+def _solver(given: Adam, table: Table, pace: float = 1.0, most_rows: float = np.inf) -> Adam:
     pace *= min(max((table.rows / FULL_RATE_ROWS) ** 0.5, LEAST_PACE), 1)
-    return runs.planned(given, table.rows, BATCH_SIZE, pace * RATE, DECAY)
+    return runs.planned(
+        given, table.rows, Averaged(None, BATCH_SIZE, pace * RATE, decay=DECAY), most_rows
+    )
 
 
 def _pretrained(rng: np.random.Generator, design: Design, table: Table) -> tuple[Dense, ...]:
@@ -95,7 +99,7 @@ def _pretrained(rng: np.random.Generator, design: Design, table: Table) -> tuple
     loss, needs = objectives.for_model(design.pretraining, stack)  # type: ignore[misc]
     solver = _solver(brief, table, PRETRAINING_PACE)
     task = Task(runs.seed_from(rng), stack, loss, solver, table, gaps=needs.gaps)
-    return models.encoders(cast(Model, runs.trained(task, "pretrain")[0]))
+    return models.encoders(cast(Model, runs.trained([task], "pretrain")[0][0]))
 
 
 def _head(below: Dense, labelled: Table) -> Dense:
@@ -125,7 +129,7 @@ def folds(rng: np.random.Generator, y: np.ndarray) -> np.ndarray:
     return np.where(is_alone, -1, fold)
 
 
-def merged(members: list[Classifier]) -> Classifier:
+def merged(members: Sequence[Classifier]) -> Classifier:
     """One wide network, whose output is the mean of the members'."""
     first, *upper, heads = zip(*map(models.unrolled, jax.device_get(members)), strict=True)
 

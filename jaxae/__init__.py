@@ -8,7 +8,10 @@ from jaxae.core.models import Autoencoder, Classifier, Dense, Regressor, Stack
 from jaxae.core.objective import Objective
 from jaxae.data.streams import Stream, StreamError
 from jaxae.inference import codes, corrupt, decode, encode, logits, predict, reconstruct
-from jaxae.methods.anomalies import Detector, anomaly_score, anomaly_threshold, fit_detector
+from jaxae.methods.anomalies.detector import Detector
+from jaxae.methods.anomalies.fitting import fit_detector
+from jaxae.methods.anomalies.scores import anomaly_score, expected_values
+from jaxae.methods.anomalies.thresholds import anomaly_threshold
 from jaxae.methods.dictionaries.analysis import dictionary_metrics, encode_sparse, top_examples
 from jaxae.methods.dictionaries.fitting import fit_dictionary
 from jaxae.methods.radius import choose_radius
@@ -59,6 +62,7 @@ __all__ = [
     "dictionary_metrics",
     "encode",
     "encode_sparse",
+    "expected_values",
     "finetune",
     "fit",
     "fit_detector",

@@ -15,6 +15,8 @@ from jaxae import inference
 from jaxae.core import models
 from jaxae.core.models import Model
 from jaxae.data import arrays, networks, settings
+from jaxae.methods.anomalies.detector import Detector
+from jaxae.methods.anomalies.scores import anomaly_score, expected_values
 from jaxae.training.history import History
 
 
@@ -109,6 +111,44 @@ def frequencies(metrics: Mapping[str, ArrayLike] | ArrayLike) -> Figure:
     title = f"{len(shares) - len(alive):,} of {len(shares):,} latents are never on"
     axes.set(xscale="log", xlabel="share of the rows in which it is on", ylabel="latents")
     axes.set_title(title)
+    return figure
+
+
+def scores(values: ArrayLike, threshold: float | None = None) -> Figure:
+    """Anomaly scores in order, by row or time step, with those above the `threshold` marked."""
+    found = np.asarray(arrays.array(values, "scores"), float)
+    if found.ndim != 1 or not (found >= 0).all() or not len(found):
+        raise ValueError("scores must be as from anomaly_score: one a row, and none negative")
+    figure = _Figure(figsize=(7, 3), layout="constrained")
+    axes, is_odd = figure.subplots(), found > (np.inf if threshold is None else threshold)
+    for chosen, colour in (~is_odd, "C0"), (is_odd, "C3"):
+        axes.plot(np.flatnonzero(chosen), found[chosen], ".", color=colour, markersize=3)
+    if threshold is not None:
+        axes.axhline(threshold, color="C3", linewidth=1)
+        axes.set_title(f"{is_odd.sum():,} of {len(found):,} are above {threshold:.3g}")
+    axes.set(xlabel="row", ylabel="anomaly score", yscale="log" if found.any() else "linear")
+    return figure
+
+
+def explanation(detector: Detector, row: ArrayLike, count: int = 10) -> Figure:
+    """The `count` columns that add most to one row's score, with what was found and expected."""
+    expected = np.atleast_2d(expected_values(detector, row))
+    if len(expected) != 1:
+        raise ValueError(f"explanation takes one row, got {len(expected)}; pass x[i : i + 1]")
+    columns, shares = detector.columns, np.ravel(anomaly_score(detector, row, per_feature=True))
+    found, labels = np.ravel(columns.raw(row)), []
+    for i in (order := np.argsort(-shares)[: settings.count("count", count)][::-1]):
+        guess, known = expected[0, i], columns.categories[i]
+        value = f"{found[i]:.4g}"
+        if known and not np.isnan(found[i]):
+            value = "a new category" if found[i] < 0 else str(known[int(found[i])])
+        name = columns.names[i] if columns.names else f"column {i}"
+        labels.append(f"{name}: {value}, expected {guess if known else format(guess, '.4g')}")
+    figure = _Figure(figsize=(7, 1 + 0.3 * len(order)), layout="constrained")
+    axes = figure.subplots()
+    axes.barh(range(len(order)), shares[order])
+    axes.set_yticks(range(len(order)), labels, parse_math=False)
+    axes.set(xlabel=f"share of the anomaly score, {shares.sum():.3g}")
     return figure
 
 

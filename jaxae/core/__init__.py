@@ -8,6 +8,7 @@ from jaxae.core.models import decode, encode
 from jaxae.core.noises import Noise
 from jaxae.core.pytrees import fixed, static
 from jaxae.core.supervision import Supervision
+from jaxae.core.trimming import Trimmed
 
 __all__ = [
     "Activation",
@@ -20,6 +21,7 @@ __all__ = [
     "Noise",
     "Supervision",
     "TopK",
+    "Trimmed",
     "corrupt",
     "decode",
     "encode",

@@ -91,6 +91,11 @@ class Objective(struct.PyTreeNode):
             return batch
         return batch.replace(weight=batch.weight * self.usual.weights(batch))
 
+    def clean_errors(self, model: Model, batch: Batch) -> Array:
+        """Each row's mean error over its observed entries, without noise."""
+        last = through(models.unrolled(model), models.fill_gaps(model, batch.x))[-1]
+        return self._errors(batch, batch.observed, last.a, last.h) / batch.observed.sum(1).clip(1)
+
     def _corrupted(self, model: Model, batch: Batch) -> tuple[Array, Scalar | None]:
         """The encoder's input, and the weight of each entry's error unless all are 1."""
         noise = names.noise(self.noise)

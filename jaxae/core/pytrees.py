@@ -67,10 +67,11 @@ def hold_as_nodes(record: object) -> None:
 
 
 def schedules(record: object) -> dict[str, Schedule]:
-    """The numeric settings of a record that were given as functions of the step."""
+    """The numeric settings, of a record or an objective that it wraps, that are schedules."""
     fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
     numeric = [field.name for field in fields if field.type in (Setting, Setting | None)]
-    return {name: value for name in numeric if callable(value := getattr(record, name))}
+    own = {name: value for name in numeric if callable(value := getattr(record, name))}
+    return own | schedules(record.objective) if hasattr(record, "objective") else own
 
 
 def at_step(setting: Setting, step: int | Array) -> Scalar:

@@ -1,6 +1,6 @@
 """The one place where a table's columns are scaled and encoded."""
 
-from typing import Literal, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -40,12 +40,16 @@ class Columns(struct.PyTreeNode):
     categories: tuple[Categories | None, ...] = static(())
     gappy: tuple[int, ...] = static(())
 
+    def raw(self, x: ArrayLike, name: str = "x") -> Data:
+        """The cells before scaling."""
+        return _raw(x, self.names, self.categories, name)
+
     def cells(self, x: ArrayLike, name: str = "x") -> Data:
         """One float32 a cell: a scaled number, a category's place in its list, or NaN for a gap.
 
         A frame's columns are matched by name. An unseen category is −1.
         """
-        return self.scaled(_raw(x, self.names, self.categories, name), name)
+        return self.scaled(self.raw(x, name), name)
 
     def scaled(self, raw: Data, name: str = "x") -> Data:
         rows = arrays.matrix(raw[None] if raw.ndim == 1 else raw, len(self.categories), name)
@@ -198,16 +202,12 @@ def _stacked(found: list[frames.Column], categories: tuple[Categories | None, ..
 
 
 def read_table(
-    x: ArrayLike,
-    weight: ArrayLike | None = None,
-    units: Literal["deviations", "ranges"] = "deviations",
-    name: str = "x",
+    x: ArrayLike, weight: ArrayLike | None = None, name: str = "x"
 ) -> tuple[Columns, Data]:
     """How to read a table, and its cells before they are `scaled`.
 
-    Each column of numbers is centred, and its wild values found; rows of no `weight` are left out.
-    In `"deviations"`, a column is standardised, but spans at most 10 units. In `"ranges"`, all the
-    columns span the same, and have a mean variance of 1.
+    Each column of numbers is standardised without its wild values, but spans at most 10 units.
+    Rows of no `weight` are left out.
     """
     names = frames.names(x)
     categories: tuple[Categories | None, ...] = ()
@@ -235,11 +235,7 @@ def read_table(
     deviation = xp.sqrt((xp.where(tame, sample - mean, 0) ** 2).sum(0) / count)
     varies = high - low > np.finfo(np.float32).tiny
     extent = xp.where(varies, high - low, xp.where(xp.abs(low) > 1e-30, xp.abs(low), 1))
-    if units == "ranges":
-        spread = xp.sqrt(((deviation / extent) ** 2 * numeric).sum() / max(numeric.sum(), 1))
-        scale = extent * xp.where(spread > 0, spread, 1)
-    else:
-        scale = xp.where(varies, xp.maximum(deviation, extent / WIDEST), extent)
+    scale = xp.where(varies, xp.maximum(deviation, extent / WIDEST), extent)
     zeros = xp.zeros_like(mean)
     unscaled = Columns(zeros, zeros, zeros + 1, low, high, least, most, names, categories, gappy)
     return unscaled.rescaled(mean, scale), whole

@@ -26,7 +26,7 @@ _OPEN_FRACTION = Limit(lambda v: (v > 0) & (v < 1), "above 0 and below 1")
 _POSITIVE = Limit(lambda v: (v > 0) & (v < math.inf), "above 0 and finite")
 _WEIGHT = Limit(lambda v: (v >= 0) & (v < math.inf), "at least 0 and finite")
 LIMITS = {
-    **dict.fromkeys(["dropout", "label_smoothing"], _FRACTION),
+    **dict.fromkeys(["dropout", "label_smoothing", "share"], _FRACTION),
     **dict.fromkeys(["sparsity", "false_positive_rate"], _OPEN_FRACTION),
     **dict.fromkeys(["learning_rate", "emphasis", "radius"], _POSITIVE),
     **dict.fromkeys(["corruption", "sparsity_weight", "weight_decay", "l1"], _WEIGHT),

@@ -14,7 +14,7 @@ from jaxae.core import models
 from jaxae.core.models import Autoencoder, Classifier
 from jaxae.data import files, networks, provenance
 from jaxae.data.files import Json
-from jaxae.methods.anomalies import Detector
+from jaxae.methods.anomalies.detector import Detector
 from jaxae.storage.outlines import Builder, MissingPiece, Outliner, from_format_1
 from jaxae.training.history import History
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxae.data import chunks
 from jaxae.data.sharding import is_key
@@ -25,6 +26,8 @@ def fingerprint(value: object, arrays: bool = True) -> Fingerprint:
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         ours = type(value).__module__.startswith("jaxae.")
         value = {"type": type(value).__name__ if ours else type(value)} | fields
+    if isinstance(value, Partial) and _is_ours(value.func):
+        value = {"function": value.func.__name__, "args": value.args, "keywords": value.keywords}
     if isinstance(value, tuple | list):
         value = dict(enumerate(value))
     if isinstance(value, dict):
@@ -33,6 +36,11 @@ def fingerprint(value: object, arrays: bool = True) -> Fingerprint:
         return str(value)
     leaves = [] if jax.tree_util.all_leaves([value]) else jax.tree.leaves(value)
     return {"function": CODE, "arrays": fingerprint(leaves, arrays)}
+
+
+def _is_ours(function: Callable[..., object]) -> bool:
+    module, name = (getattr(function, each, None) or "" for each in ("__module__", "__qualname__"))
+    return module.startswith("jaxae.") and name.isidentifier()
 
 
 def _checksum(array: np.ndarray | jax.Array) -> str:

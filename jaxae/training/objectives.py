@@ -15,6 +15,7 @@ from jaxae.core.objective import Objective
 from jaxae.core.pytrees import Scalar, T, is_off
 from jaxae.core.starts import Design
 from jaxae.core.supervision import Regression, Supervision
+from jaxae.core.trimming import Trimmed
 from jaxae.data import arrays, networks, settings, sources, values
 from jaxae.data.arrays import Axes
 from jaxae.data.compilation import is_tracer, marked, required
@@ -127,6 +128,9 @@ def for_model(objective: Loss[T] | Objective, model: T) -> tuple[TrainingLoss, N
     if isinstance(loss, Supervision):
         features = networks.features(model, classifier=True)
         return supervision(loss), for_head(loss, features, models.layers_in(model)[-1].w.shape[1])
+    if isinstance(loss, Trimmed):
+        inner, needs = for_model(_wrapped(loss), model)  # type: ignore[misc]
+        return settings.numbers_of(loss).replace(objective=inner), needs
     if not isinstance(loss, Objective):
         return loss, Needs(gaps=getattr(objective, "gaps", False))
     encoders = networks.encoders(model)
@@ -147,11 +151,20 @@ def for_design(
 ) -> tuple[TrainingLoss, Scalar, bool]:
     """The loss of a layer to come, where to start its sigmoid units, and whether it takes gaps."""
     loss, (unit, output) = names.loss(objective), design.units
+    if isinstance(loss, Trimmed):
+        inner, code_mean, gaps = for_design(_wrapped(loss), design, adapts)
+        return settings.numbers_of(loss).replace(objective=inner), code_mean, gaps
     if not isinstance(loss, Objective):
         return loss, 0.5, getattr(objective, "gaps", False)
     loss = for_units(loss.for_output(output) if adapts else loss, [(unit, design.hidden)], output)
     code_mean = loss.code_mean(0)
     return loss, code_mean + 0.5 * (code_mean == 0), names.noise(loss.noise).leaves_gaps
+
+
+def _wrapped(loss: Trimmed) -> Objective:
+    if not isinstance(loss.objective, Objective):
+        raise ValueError("Trimmed takes an Objective first, as in Trimmed(Objective(0.3), 0.1)")
+    return loss.objective
 
 
 def for_head(loss: Supervision, features: int, outputs: int) -> Needs:

@@ -104,8 +104,8 @@ def test_traced_rows_are_scaled_as_others_are():
     x = RNG.normal(size=(500, 3)).astype("f") * [1, 10, 0]
     x[3, 0], x[4, 1] = -9999, np.nan
     traced, plain = (
-        jax.jit(lambda x: fit_columns(x, None, "ranges"))(x),
-        fit_columns(x, None, "ranges"),
+        jax.jit(lambda x: fit_columns(x))(x),
+        fit_columns(x),
     )
     np.testing.assert_allclose(traced.cells(x), plain.cells(x), 1e-4, 1e-4)
 

@@ -23,7 +23,7 @@ from jaxae.sklearn import (
 X, Y = load_wine(return_X_y=True, as_frame=True)
 ESTIMATORS = [
     AutoencoderTransformer(),
-    AutoencoderDetector(),
+    AutoencoderDetector(epochs=60),
     AutoencoderClassifier((32,), epochs=100, members=1),
     AutoencoderRegressor((32,), epochs=100, members=1),
     AutoencoderImputer(16, 1, epochs=10),
@@ -60,7 +60,7 @@ def test_the_detectors_false_alarm_rate_holds_on_new_rows():
     assert (detector.predict(new) == -1).mean() == pytest.approx(0.05, abs=0.02)
     assert (detector.predict(new + 8) == -1).all()
     with pytest.warns(UserWarning, match="too few"):
-        detector.fit(normal[:20])
+        detector.fit(normal[:18])
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=lambda each: type(each).__name__)

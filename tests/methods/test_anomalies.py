@@ -3,16 +3,19 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from messy import people, with_gaps
-from reference import assert_close
+from reference import approx, assert_close
+from sklearn.datasets import load_wine
 from sklearn.metrics import roc_auc_score
 
 import jaxae
-from jaxae import Adam
+from jaxae import Adam, Objective, core
+from jaxae.sklearn import AutoencoderDetector
 
 
 def table(count, seed=0):
@@ -116,3 +119,128 @@ def test_a_weighted_threshold_flags_that_share_of_the_weight():
     scores, weight = np.arange(1000.0), np.repeat([1, 9], 500)
     threshold = jaxae.anomaly_threshold(scores, 0.09, sample_weight=weight)
     assert weight[scores > threshold].sum() / weight.sum() == pytest.approx(0.09, abs=0.003)
+
+
+def related(count, seed=0):
+    """Four columns that follow one cause."""
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=(count, 1)) + 0.3 * rng.normal(size=(count, 4))
+
+
+def test_a_lone_gross_row_is_the_oddest_and_the_promised_share_is_flagged():
+    x = load_wine().data
+    x[7] += 5 * x.std(0)
+    flagged = []
+    for seed in range(2):
+        estimator = AutoencoderDetector(random_state=seed)
+        flagged.append(set(np.flatnonzero(estimator.fit_predict(x) == -1)))
+        assert estimator.score_samples(x).argmin() == 7
+        assert len(flagged[-1]) == int(0.05 * 179)
+    assert len(flagged[0] & flagged[1]) >= 5
+
+
+@pytest.mark.parametrize(("count", "odd"), [(100, 1), (100, 12), (3000, 300)])
+def test_every_gross_outlier_is_flagged_though_there_are_more_than_the_rate(count, odd):
+    x = related(count)
+    steps = np.random.default_rng(1).normal(size=(odd, 4))
+    x[:odd] += 40 * steps / np.linalg.norm(steps, axis=1, keepdims=True)
+    flags = AutoencoderDetector(random_state=0).fit_predict(x) == -1
+    assert flags[:odd].all()
+    assert flags[odd:].mean() <= 0.05
+
+
+def test_a_cluster_of_anomalies_is_found_unless_the_rows_are_said_to_be_clean(key):
+    x = related(1000)
+    x[:60] = [2, -2, 2, -2] + 0.2 * x[:60]
+    aucs = [
+        roc_auc_score(np.arange(1000) < 60, jaxae.anomaly_score(detector, x))
+        for detector, _ in (jaxae.fit_detector(key, x, contamination=c) for c in (None, 0.06, 0))
+    ]
+    assert aucs[0] > 0.94
+    assert aucs[1] > 0.97
+    assert aucs[2] < 0.7
+    assert (AutoencoderDetector(contamination=0.06).fit_predict(x) == -1).sum() == 60
+    with pytest.raises(ValueError, match="contamination must be from 0"):
+        jaxae.fit_detector(key, x, contamination=5)
+
+
+def test_training_rows_of_a_small_wide_table_score_as_new_ones_do():
+    x, new = np.random.default_rng(0).normal(size=(2, 400, 30))
+    estimator = AutoencoderDetector(0.2, random_state=0).fit(x[:120])
+    assert (estimator.predict(x[:120]) == -1).mean() == pytest.approx(0.2, abs=0.01)
+    assert 0.08 < (estimator.predict(new) == -1).mean() < 0.27
+    rounded = estimator.score_samples(x[:120].astype("f"))
+    np.testing.assert_allclose(rounded, estimator.score_samples(x[:120]), 1e-3)
+
+
+def test_common_repeated_rows_raise_no_alarm():
+    x = np.eye(4)[np.random.default_rng(0).choice(4, 1000, p=[0.85, 0.05, 0.05, 0.05])]
+    estimator = AutoencoderDetector(random_state=0).fit(x)
+    assert (estimator.predict(x) == -1).mean() <= 0.05
+    assert estimator.predict([[1, 1, 0, 1]]) == -1
+
+
+@pytest.fixture(scope="module")
+def detector():
+    return jaxae.fit_detector(jax.random.key(0), people(1000))[0]
+
+
+@pytest.mark.parametrize("deviations", [-5, 5, 100, 1e6])
+@pytest.mark.parametrize("name", ["height", "mass"])
+def test_the_faulty_column_is_named_with_its_expected_value(detector, name, deviations):
+    truth = people(200, seed=1)
+    faulty = truth.assign(**{name: truth[name] + deviations * truth[name].std()})
+    why, place = jaxae.anomaly_score(detector, faulty, per_feature=True), [*truth].index(name)
+    assert (why.argmax(1) == place).mean() > 0.97
+    expected = jaxae.expected_values(detector, faulty)[:, place].astype(float)
+    assert np.abs(expected - truth[name]).mean() < 0.3 * truth[name].std()
+
+
+def test_two_faults_and_a_wrong_category_are_named(detector):
+    truth = people(200, seed=1)
+    faulty = truth.assign(height=-9999.0, visits=truth.visits + 500)
+    why = np.asarray(jaxae.anomaly_score(detector, faulty, per_feature=True))
+    assert (np.sort(why.argsort(1)[:, -2:]) == [0, 2]).all()
+    faulty = truth.assign(town="Atlantis")
+    assert (jaxae.anomaly_score(detector, faulty, per_feature=True).argmax(1) == 4).mean() > 0.9
+    assert (jaxae.expected_values(detector, faulty)[:, 4] == truth.town).mean() > 0.95
+
+
+def test_the_plots_show_the_alarms_and_the_reason(detector):
+    row = people(3).assign(height=999.0)
+    figure = jaxae.plots.explanation(detector, row[:1], 3)
+    assert figure.axes[0].get_yticklabels()[-1].get_text().startswith("height: 999, expected 1")
+    figure = jaxae.plots.scores([1, 2, 30, 1], 5)
+    assert figure.axes[0].lines[1].get_xydata().tolist() == [[2, 30]]
+    with pytest.raises(ValueError, match="one row"):
+        jaxae.plots.explanation(detector, row)
+
+
+def test_a_detector_trains_and_scores_under_jit(key):
+    def scores(x):
+        return jaxae.anomaly_score(jaxae.fit_detector(key, x, (8,), solver=Adam(steps=30))[0], x)
+
+    x = related(101).astype("f")
+    np.testing.assert_allclose(jax.jit(scores)(x), scores(x), 0.02)
+
+
+@pytest.mark.parametrize("rows", [40, 600])
+@pytest.mark.parametrize("share", [0, 0.25])
+def test_a_trimmed_loss_is_the_mean_over_the_best_rows(key, layer, digits, rows, share):
+    x = digits.x[:rows]
+    errors = np.sort(((np.asarray(jaxae.reconstruct(layer, x)) - x) ** 2).sum(1) / 2)
+    loss = jaxae.loss(key, layer, x, core.Trimmed(Objective(), share))
+    assert float(loss) == approx(errors[: round(rows * (1 - share))].mean(), 1e-5)
+
+
+def test_trimmed_pretraining_leaves_an_outlier_unlearnt(key):
+    x = related(100)
+    x[0] = 6, -6, 6, -6
+    options = {"activation": "relu", "output": "linear"}
+    plain, trimmed = (
+        jaxae.anomaly_score(jaxae.pretrain(key, x, 32, loss, **options)[0], x)
+        for loss in (Objective(0.5, "gaussian"), core.Trimmed(Objective(0.5, "gaussian")))
+    )
+    assert plain[0] < 1 < 30 < trimmed[0]
+    with pytest.raises(ValueError, match="share must be at least 0 and below 1"):
+        jaxae.pretrain(key, x, 32, core.Trimmed(Objective(), 10), **options)

@@ -37,7 +37,7 @@ def train(request, key, layer, stack, classifier):
                 )
             case "fit_detector":
                 model, history = jaxae.fit_detector(
-                    key, x, (16,), (0.5,), solver, **rows, **options
+                    key, x, (16,), (0.5,), solver, contamination=0, **rows, **options
                 )
         return model, jax.tree.map(lambda leaf: leaf[0], history)
 
@@ -122,10 +122,8 @@ def test_a_callback_watches_and_stops(train, x, y):
     assert (first.step, last.step) == (64, 128)
     assert last.metrics.keys() == {"loss", "validation", *history.terms}
     assert last.metrics["loss"] == approx(history.loss[64:128].mean(), 1e-5)
-    assert (
-        jaxae.encode(last.model, jaxae.encode(reports[1].model, x) if len(reports) > 2 else x).ndim
-        == 2
-    )
+    inputs = jaxae.encode(reports[1].model, x) if last.stage == "layer 2" else x
+    assert jaxae.encode(last.model, inputs).ndim == 2
 
 
 def test_a_stopped_run_returns_the_model_reported_and_can_go_on(tmp_path, key, layer, x):

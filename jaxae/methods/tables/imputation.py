@@ -17,6 +17,7 @@ from jaxae.methods.tables.imputer import Guess, Imputer, Masking, log_bump
 from jaxae.methods.tables.knots import Knots, fit_knots
 from jaxae.solvers.adam import Adam
 from jaxae.solvers.averaged import Averaged
+from jaxae.training.ensembles import TOGETHER
 from jaxae.training.history import History
 from jaxae.training.starting import Task
 
@@ -95,11 +96,11 @@ def fit_imputer(
         ]
         return runs.trained(tasks, "imputer")
 
-    done = trained(members or (1 if is_large else runs.TOGETHER))
+    done = trained(members or (1 if is_large else TOGETHER))
     while not (members or is_large) and len(done) < MOST_MEMBERS:
         if sum(int(history.steps) for _, history in done) >= ENOUGH_STEPS:
             break
-        done += trained(runs.TOGETHER)
+        done += trained(TOGETHER)
     ensemble = cast(Imputer, arrays.stacked([model for model, _ in done]))
     tilts = _tilts(rng, ensemble, knots, cells)
     return ensemble.replace(tilts=jax.device_put(np.tile(tilts, (len(done), 1))))

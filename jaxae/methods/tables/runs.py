@@ -1,9 +1,7 @@
 """What the runs on a table share: their samples, their length and their early stopping."""
 
 import math
-import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -13,14 +11,14 @@ from jaxae.data.examples import Examples
 from jaxae.data.tables import Table
 from jaxae.solvers.adam import Adam
 from jaxae.solvers.averaged import Averaged
-from jaxae.training.history import History, Report
-from jaxae.training.run import Options, train
+from jaxae.training import ensembles
+from jaxae.training.history import History
+from jaxae.training.run import Options
 from jaxae.training.starting import Task
 
 SAMPLE_ROWS = 8192
 BATCH_SIZES = {2**15: 512, 2**13: 256, 0: 0}  # at least these, from so many rows up
 FEWEST_STEPS, MOST_STEPS, FEWEST_EPOCHS = 1024, 2048, 3
-TOGETHER = 2
 CHECK_STEPS, PATIENCE = 32, 8  # a small table may be overfitted within 64 steps
 
 
@@ -56,26 +54,5 @@ def seed_from(rng: np.random.Generator) -> Array:
 
 
 def trained(tasks: Sequence[Task], stage: str) -> list[tuple[object, History]]:
-    """Two at a time, since the products of one such run are too small to keep two cores busy."""
-    compiled, abandoned = threading.Event(), threading.Event()
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-
-    def stops(_: Report) -> bool:
-        compiled.set()
-        return abandoned.is_set()
-
-    def run(task: Task) -> tuple[object, History]:
-        if task is not tasks[0]:
-            compiled.wait()  # or both would compile the same programs
-        options = Options(stage, PATIENCE, stops, progress=False, warns=False, block=CHECK_STEPS)
-        try:
-            with jax.default_device(device):  # which is set for one thread
-                return train(task, options)
-        finally:
-            compiled.set()
-
-    with ThreadPoolExecutor(TOGETHER) as pool:
-        try:
-            return list(pool.map(run, tasks))
-        finally:
-            abandoned.set()  # after Ctrl-C or an error
+    options = Options(stage, PATIENCE, progress=False, warns=False, block=CHECK_STEPS)
+    return ensembles.trained(tasks, [options] * len(tasks))

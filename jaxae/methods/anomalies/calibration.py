@@ -1,0 +1,79 @@
+"""Putting the members' residuals on one scale, from a sample of each half of the rows."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxae.core.models import Stack
+from jaxae.data.arrays import Data
+from jaxae.data.compilation import ONCE, jit
+from jaxae.methods.anomalies.detector import Blend, Detector, residual, squares
+
+WIDEST = 512  # features; beyond, a covariance for each member costs more than it tells
+RIDGE, RIDGE_ROWS = 0.03, 0.5  # of the mean variance; and more, for each feature to a row
+ROW_RIDGE = 0.02  # the same, for the rows' own covariance
+LEAST_TRIM = 0.02  # of the rows are left out of any covariance
+USUAL, CAP = 0.8, 0.99  # quantiles
+
+
+def _quantile(values: Array, share: float | Array) -> Array:
+    """Along the last axis. One of the values, since this compiles far sooner than `quantile`."""
+    return jnp.sort(values)[..., jnp.asarray(share * (values.shape[-1] - 1)).astype(int)]
+
+
+def _whitening(r: Array, kept: Array, ridge: Array) -> Array:
+    r = r * jnp.sqrt(kept / kept.sum())[:, None]
+    ridge = ridge * (r**2).sum(0).mean() + 1e-5
+    if r.shape[1] > WIDEST:
+        return jax.lax.rsqrt((r**2).sum(0) + ridge)
+    variances, vectors = jnp.linalg.eigh(r.T @ r)  # the symmetric root keeps features in place
+    return vectors * jax.lax.rsqrt(variances.clip(0) + ridge) @ vectors.T
+
+
+@jit(ONCE)
+@jax.default_matmul_precision("highest")
+def calibrated(detector: Detector, halves: Data, trims: Data, gains: Data, rows: int) -> Detector:
+    """`halves` is [2, rows, features]; `trims` and `gains` are those that each member had."""
+    z = jnp.asarray(halves).reshape(-1, halves.shape[-1])
+    whole, gaps, width = detector.filled(z), jnp.isnan(z), z.shape[1]
+    crowding = RIDGE_ROWS * width / jnp.minimum(rows / 2, halves.shape[1])
+
+    def measured(member: tuple[Stack, Array, Array, Array]) -> tuple[Array, Array]:
+        """Whitened on the half that it learnt, so that the other half is as new rows are."""
+        model, trim, gain, half = member
+        r = residual(model, whole, gaps).reshape(halves.shape)
+        errors = ((r[half] * gain) ** 2).sum(1)
+        kept = errors <= _quantile(errors, 1 - jnp.maximum(trim, LEAST_TRIM))
+        whitening = (gain * _whitening(r[half] * gain, kept, RIDGE + crowding).T).T
+        scores = squares(whitening, r[1 - half], gaps.reshape(halves.shape)[1 - half]).sum(1)
+        typical = _quantile(scores, 0.5).clip(1e-3)
+        return whitening * jax.lax.rsqrt(typical), scores / typical
+
+    members = detector.ensemble, trims, gains, jnp.arange(len(trims)) % 2
+    whitening, scores = jax.lax.map(measured, members)
+    scores = scores.reshape(-1, 2, halves.shape[1])[:, ::-1].reshape(-1, len(z))  # by pair
+    blend, total = None, scores.mean(0)
+    if detector.trusting is not None:
+        blend, total = _blend(scores, detector.trusting // 2, whole, z)
+    precision = None
+    if width <= WIDEST:
+        root = _whitening(
+            whole, total <= _quantile(total, 1 - LEAST_TRIM), ROW_RIDGE + crowding / 5
+        )
+        precision = root @ root
+    return detector.replace(whitening=whitening, blend=blend, precision=precision)
+
+
+def _blend(scores: Array, trusting: int, whole: Array, z: Array) -> tuple[Blend, Array]:
+    """Also gives each row's total. A pair of members with a long tail of scores counts for less."""
+    one = jnp.ones((), z.dtype)
+    blend = Blend(one, one, _quantile(whole[:: len(z) // 512].T, 0.5), one)
+    scores = jnp.vstack([scores, blend.distances(z).sum(1)])
+    means = jnp.minimum(scores, _quantile(scores, CAP)[:, None]).mean(1) + 1e-3
+    is_trusting = jnp.arange(len(scores)) < trusting
+    weights = jnp.stack([is_trusting, ~is_trusting]) / means
+    weights /= _quantile(weights @ scores, USUAL).clip(1e-2)[:, None]
+    total = blend.total(*weights @ scores)
+    novelty, oddness = (weights[:, :-1] / 2).repeat(2, 1)
+    oddness, typical = jnp.append(oddness, weights[1, -1]), _quantile(total, 0.5).clip(0.1)
+    return blend.replace(novelty=novelty, oddness=oddness, typical=typical), total

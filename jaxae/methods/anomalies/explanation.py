@@ -1,0 +1,54 @@
+"""Naming a row's faulty columns. A wild cell upsets every output, so residuals alone cannot."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxae.methods.anomalies.detector import Detector, shared
+from jaxae.methods.tables import linear
+
+MOST_SUSPECTS = 4
+SUSPICIOUS = 3.0  # deviations from what the rest of the row suggests
+UNSEEN = 10.0**2  # the squared surprise of a new category
+
+
+def suspicions(detector: Detector, z: Array) -> Array:
+    """[rows, columns]: the squared surprise of each suspect, and 0 elsewhere.
+
+    The most surprising cell becomes a gap, which clears the cells that only disagreed with it.
+    """
+    precision, owners = detector.precision, detector.columns.owners
+
+    def with_another(_: int, found: Array) -> Array:
+        gaps = jnp.isnan(z) | (found > 0)[:, owners]
+        whole = linear.filled(precision, jnp.where(gaps, jnp.nan, z))
+        if precision is not None:
+            whole = whole @ precision * jax.lax.rsqrt(precision.diagonal())
+        surprise = detector.by_column(jnp.where(gaps, 0, whole**2))
+        is_worst = surprise.argmax(1, keepdims=True) == jnp.arange(found.shape[1])
+        return found + jnp.where(is_worst & (surprise > SUSPICIOUS**2), surprise, 0)
+
+    is_unseen = ~detector.columns.is_number & (detector.by_column(z) == 0)
+    return jax.lax.fori_loop(0, MOST_SUSPECTS, with_another, UNSEEN * is_unseen.astype(z.dtype))
+
+
+def _without_suspects(detector: Detector, z: Array) -> tuple[Array, Array]:
+    found = suspicions(detector, z)
+    return jnp.where((found > 0)[:, detector.columns.owners], jnp.nan, z), found
+
+
+def column_scores(detector: Detector, cells: Array) -> Array:
+    """The suspects get what the score falls by without them, and the residuals share the rest."""
+    z, voices = detector.features(cells), detector.voices(cells)
+    if detector.precision is None:
+        return detector.by_column(detector.scores(z, voices))
+    rest, found = _without_suspects(detector, z)
+    before, after = jax.lax.map(lambda z: detector.scores(z, voices), jnp.stack([z, rest]))
+    total = before.sum(1)
+    fall = (total - after.sum(1)).clip(0)
+    return shared(total, detector.by_column(after) + shared(fall, found))
+
+
+def expected_features(detector: Detector, cells: Array) -> Array:
+    rest, _ = _without_suspects(detector, detector.features(cells))
+    return detector.denoised(detector.filled(rest))

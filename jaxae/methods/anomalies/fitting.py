@@ -1,0 +1,219 @@
+"""Training a detector on rows that may hold anomalies."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from numpy.typing import ArrayLike
+
+from jaxae.core import noises, seeds, starts
+from jaxae.core.batch import Batch
+from jaxae.core.errors import SQUARED, Error
+from jaxae.core.models import Stack
+from jaxae.core.objective import Objective
+from jaxae.core.pytrees import Scalar
+from jaxae.core.trimming import Trimmed
+from jaxae.data import arrays, chunks, settings, sources, tables
+from jaxae.data.arrays import Data
+from jaxae.data.columns import WIDEST, Columns, read_table
+from jaxae.data.compilation import ONCE, jit, tracing
+from jaxae.data.protocols import Source
+from jaxae.data.sources import Rows
+from jaxae.data.tables import Table
+from jaxae.methods.anomalies.calibration import calibrated
+from jaxae.methods.anomalies.detector import Detector, marks_of
+from jaxae.solvers.adam import Adam
+from jaxae.solvers.averaged import Averaged
+from jaxae.solvers.optax import as_solver
+from jaxae.solvers.protocol import Solver
+from jaxae.training import ensembles
+from jaxae.training.history import Callback, History
+from jaxae.training.run import Options
+from jaxae.training.starting import Task
+from jaxae.training.trainers import AnySolver
+
+# These were chosen on the benchmark's tuning tables.
+LEVELS, TRIMS, MARGIN = (0.35, 0.7), (0.1, 0.35), 2
+RATE, STEPS, BRIEF = (
+    0.012,
+    640,
+    3,
+)  # a trimmed member stops so many times sooner, before it learns rare rows
+SAMPLE_ROWS = 2048  # of each half
+MOST_MARKED = 2**15  # rows; a member sees too little of a larger table to remember any row
+NO_MARK = np.uint32(2**32 - 1)
+
+
+def _noisy(gain: Array, batch: Batch, level: Scalar) -> tuple[Array, Array]:
+    return noises.GAUSSIAN(batch, level / gain)
+
+
+def _squared(gain: Array, z: Array, target: Array) -> Array:
+    return SQUARED.function(gain * z, gain * target)
+
+
+class _Kind(NamedTuple):
+    """A member learns as if each feature were multiplied by its `gain`."""
+
+    level: Scalar
+    trim: Scalar
+    gain: Data
+
+    @property
+    def loss(self) -> Trimmed:
+        noise = noises.GAUSSIAN_GAPS.replace(apply=Partial(_noisy, self.gain))
+        objective = Objective(self.level, noise, Error(Partial(_squared, self.gain)))
+        return Trimmed(objective, self.trim)
+
+
+def fit_detector(
+    key: Array,
+    x: Rows,
+    hidden: Sequence[int] = (64, 64),
+    levels: Sequence[float] = LEVELS,
+    solver: AnySolver = Adam(batch_size=128),
+    *,
+    contamination: float | None = None,
+    sample_weight: Rows | None = None,
+    validation: ArrayLike | None = None,
+    patience: int = 10,
+    callback: Callback | None = None,
+) -> tuple[Detector, History]:
+    """Trains autoencoders to remove each level of Gaussian noise from a table, in any units.
+
+    `x` may hold anomalies, categories, gaps and wild values. If you know the share of its rows that
+    are anomalies, even 0, give it as `contamination`. The other keywords are those of every
+    trainer. They apply to each member, and the history has a leading axis for them.
+    """
+    if np.ndim(levels) != 1 or not len(levels):
+        raise ValueError(f"levels must be a list of noise levels, such as {LEVELS}; got {levels}")
+    levels = [settings.number("corruption", level) for level in levels]  # type: ignore[misc]
+    sizes = tuple(settings.count("hidden", size) for size in np.atleast_1d(hidden))
+    seed, (least, *trims) = seeds.seed_of(settings.key(key)), _trims(contamination)
+    columns, source = _opened(x, sample_weight)
+    if (rows := source.head.rows) < 2:
+        raise ValueError(f"a detector needs 2 rows or more; got {rows}")
+    held_out = None if validation is None else _tame(columns, validation, None, "validation x")
+    (marks, halves), (full, brief) = _halved(source), _solvers(solver, source)
+    samples = arrays.stacked([half.head.sample(SAMPLE_ROWS).x for half in halves])
+    ranges = _range_gains(columns, samples)
+    trusting = [_Kind(level, least, np.ones(len(ranges), "f")) for level in levels for _ in halves]
+    ends = zip((levels[0], levels[-1]), trims, strict=False)
+    trimmed = [_Kind(level, trim, ranges) for level, trim in ends for _ in halves]
+
+    def trained(kinds: list[_Kind], solver: Solver, first: int) -> list[tuple[object, History]]:
+        tasks, options = [], []
+        for i, kind in enumerate(kinds, first):
+            run_seed, start = _start(seed, i, (len(ranges), *sizes))
+            tasks.append(
+                Task(run_seed, start, kind.loss, solver, halves[i % 2], held_out, gaps=True)
+            )
+            options.append(
+                Options(f"member {i + 1}", patience, callback, progress=False, warns=False)
+            )
+        return ensembles.trained(tasks, options) if tasks else []
+
+    members = trained(trusting, full, 0) + trained(trimmed, brief, len(trusting))
+    longest = len(members[0][1].loss)
+    ensemble, history = arrays.stacked([(m, _padded(h, longest)) for m, h in members])  # type: ignore[misc]
+    count, kinds = len(trusting) if trimmed else None, arrays.stacked(trusting + trimmed)
+    detector = Detector(jax.device_put(columns), ensemble, None, marks=marks, trusting=count)  # type: ignore[arg-type]
+    return calibrated(detector, samples, kinds.trim, kinds.gain, rows), history  # type: ignore[arg-type]
+
+
+@jit(ONCE, static=(2,))
+def _start(seed: Array, member: int, widths: tuple[int, ...]) -> tuple[Array, Stack]:
+    """A member's seed and weights. The features are standardised, so no sample is needed."""
+    seed, stack = seeds.derive(seed, member), []
+    for depth, (below, width) in enumerate(itertools.pairwise(widths)):
+        design = starts.Design("silu", "silu" if depth else "linear", width, from_data=False)
+        like = jnp.zeros((1, below), jnp.float32)
+        stack.append(starts.autoencoder(seeds.derive(seed, depth), design, like, None, 0.0))
+    return seed, tuple(stack)
+
+
+def _trims(contamination: float | None) -> list[float]:
+    """The share that the trusting members leave out, and then those that the others do."""
+    if contamination is None:
+        return [0.0, *TRIMS]
+    if isinstance(contamination, bool | str) or not 0 <= contamination <= 0.5:
+        raise ValueError(f"contamination must be from 0 to 0.5, or None; got {contamination!r}")
+    least = min(MARGIN * contamination, 0.5)
+    return [least, *(max(least, trim) for trim in TRIMS)] if contamination else [0.0]
+
+
+def _tame(columns: Columns, x: ArrayLike, weight: Data | None, name: str = "x") -> Table:
+    features = columns.one_hot(columns.tamed(columns.cells(x, name)))
+    return tables.checked(features, None, weight, gaps=True, name=name)
+
+
+def _read(x: ArrayLike, weight: ArrayLike | None) -> tuple[Columns, Data]:
+    """A change in a constant column is at least as odd as the rarest value of any other."""
+    columns, raw = read_table(x, weight)
+    return columns.rescaled(0, 1 / (1 + (WIDEST - 1) * (columns.low == columns.high))), raw
+
+
+def _opened(x: Rows, weight: Rows | None) -> tuple[Columns, Source]:
+    if not sources.is_stream(x):
+        columns, raw = _read(x, weight)  # type: ignore[arg-type]
+        cells = columns.tamed(columns.scaled(raw))
+        columns.require_values(cells.reshape(-1, cells.shape[-1]))
+        return columns, sources.opened(columns.one_hot(cells), None, weight, gaps=True)
+    source = sources.opened(x, None, weight, gaps=True).repeatable()
+    columns, _ = _read(source.head.examples.x, source.head.examples.weight)
+    scaled = source.then(lambda table: _tame(columns, table.examples.x, table.examples.weight))
+    return columns.replace(names=source.head.names), scaled
+
+
+def _marks(_: tuple[()], z: Array) -> Array:
+    return marks_of(z)
+
+
+def _halved(source: Source) -> tuple[Array | None, list[Source]]:
+    """The rows' marks in order, and every other row. Copies of a row go to both halves in turn."""
+    if not isinstance(source, Table) or source.rows > MOST_MARKED:
+        return None, [source, source]
+    examples = source.examples
+    marks = chunks.map_rows(_marks, (), examples.x, chunks.STEADY)
+    xp = jnp if tracing(marks, examples) else np
+    marks = xp.asarray(marks)
+    marks = marks if examples.weight is None else xp.where(examples.weight > 0, marks, NO_MARK)
+    order = xp.argsort(marks, stable=True)
+    even = xp.pad(order, (0, len(order) % 2), "edge")
+    halves: list[Source] = [source.replace(examples=examples.take(even[i::2])) for i in range(2)]
+    spare = chunks.power_of_two(len(order)) - len(order)  # so that tables share programs
+    return jax.device_put(xp.pad(marks[order], (0, spare), constant_values=NO_MARK)), halves
+
+
+def _solvers(solver: AnySolver, source: Source) -> tuple[Solver, Solver]:
+    """For the trusting members, and for the trimmed ones."""
+    if not isinstance(given := as_solver(solver), Adam):
+        return given, given
+    if type(solver) is Adam and solver.learning_rate is None:
+        given = Averaged(given.epochs, given.batch_size, RATE, given.steps)
+    steps = given.plan(source.rows, 1).steps if given.epochs or given.steps else STEPS
+    return given.replace(epochs=None, steps=steps), given.replace(
+        epochs=None, steps=-(-steps // BRIEF)
+    )
+
+
+def _range_gains(columns: Columns, samples: Data) -> Data:
+    """What gives all the numbers the same range, and a mean variance of 1."""
+    xp, is_number = arrays.namespace(columns.low, samples), columns.is_number[columns.owners]
+    extent = (columns.high - columns.low)[columns.owners].clip(1)
+    squares = (xp.nan_to_num(xp.asarray(samples) / extent) ** 2).mean((0, 1))
+    spread = xp.sqrt((squares * is_number).sum() / max(is_number.sum(), 1))
+    return xp.where(is_number & (spread > 0), 1 / (extent * spread + 1e-30), 1).astype("f")
+
+
+def _padded(history: History, steps: int) -> History:
+    def padded(leaf: Array) -> Data:
+        xp = jnp if tracing(leaf) else np
+        return xp.pad(leaf, (0, steps - len(leaf)), constant_values=np.nan) if leaf.ndim else leaf
+
+    return jax.tree.map(padded, history)

@@ -1,0 +1,63 @@
+"""How odd a user's rows are, and why."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxae import inference
+from jaxae.core import models
+from jaxae.core.models import Model
+from jaxae.data import chunks, frames, networks, provenance
+from jaxae.methods.anomalies.detector import Detector
+from jaxae.methods.anomalies.explanation import column_scores, expected_features
+
+
+def _squared_errors(model: Model, x: Array) -> Array:
+    return (models.output(model, x) - x) ** 2
+
+
+def _total_errors(model: Model, x: Array) -> Array:
+    return _squared_errors(model, x).sum(-1)
+
+
+def _row_scores(detector: Detector, cells: Array) -> Array:
+    return detector.scores(detector.features(cells), detector.voices(cells)).sum(-1)
+
+
+def _run(fn: Callable[[Detector, Array], Array], detector: Detector, x: ArrayLike) -> Array:
+    cells = detector.columns.cells(x)
+    return inference.run(fn, detector, cells, len(detector.centre), True, chunks.STEADY)
+
+
+def anomaly_score(model: Model | Detector, x: ArrayLike, *, per_feature: bool = False) -> Array:
+    """How odd each row is; higher is odder. `per_feature` splits each score over the columns.
+
+    For a `Detector`, a typical training row scores about 1, and a faulty column gets what the score
+    would fall by without it. For an autoencoder or a stack, the score is the squared
+    reconstruction error.
+    """
+    if isinstance(model, Detector):
+        return _run(column_scores if per_feature else _row_scores, model, x)
+    provenance.check_names(model, frames.names(x))
+    each = _squared_errors if per_feature else _total_errors
+    return inference.run(each, model, x, networks.features(model), chunk=chunks.STEADY)
+
+
+def expected_values(detector: Detector, x: ArrayLike) -> np.ndarray:
+    """Each row as the detector would expect it, in the data's units and the training columns.
+
+    A faulty cell, or a gap, is guessed from the rest of its row; the others move only a little.
+    With categories, this is an array of objects.
+    """
+    if not isinstance(detector, Detector):
+        raise ValueError("this takes a Detector: from fit_detector, or an estimator's detector_")
+    features, columns = (
+        np.asarray(_run(expected_features, detector, x)),
+        jax.device_get(detector.columns),
+    )
+    cells = columns.from_features(features.reshape(-1, features.shape[-1]))
+    cells = np.where(columns.is_number, cells.clip(columns.low, columns.high), cells)
+    return columns.values(cells).reshape(*features.shape[:-1], -1)

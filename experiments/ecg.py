@@ -36,13 +36,18 @@ model, _ = jaxae.fit(key, model, frames, jaxae.Objective(0.2, "gaussian"), solve
 estimates = {"jaxae": np.asarray(jaxae.reconstruct_signal(model, noisy))}
 print(f"trained and ran in {time.perf_counter() - start:.1f} s")
 
+if not args.quick:
+    recorded = train + np.random.default_rng(1).normal(0, 0.2, len(train))
+    model, _ = jaxae.fit_signal(key, recorded)
+    estimates["fit_signal, never shown a clean trace"] = jaxae.reconstruct_signal(model, noisy)
+
 lowpass = (signal.butter(n, hz, fs=360, output="sos") for n in range(1, 7) for hz in range(5, 80))
 estimates["Butterworth"] = max((signal.sosfiltfilt(sos, noisy) for sos in lowpass), key=gain)
 smoothed = (signal.savgol_filter(noisy, w, n) for w in range(7, 61, 2) for n in range(1, 7))
 estimates["Savitzky–Golay"] = max(smoothed, key=gain)
 
-figure = Figure(figsize=(10, 6), layout="constrained")
-panels = figure.subplots(4, sharex=True, sharey=True)
+figure = Figure(figsize=(10, 7), layout="constrained")
+panels = figure.subplots(len(estimates) + 1, sharex=True, sharey=True)
 for axes, (name, estimate) in zip(panels, ({"noisy": noisy} | estimates).items(), strict=True):
     print(title := f"{name}: test noise down {gain(estimate):.1f} dB")
     axes.plot(np.arange(900) / 360, np.c_[clean, estimate][:900], linewidth=0.8)

@@ -16,7 +16,9 @@ from jaxae.methods.dictionaries.analysis import dictionary_metrics, encode_spars
 from jaxae.methods.dictionaries.fitting import fit_dictionary
 from jaxae.methods.radius import choose_radius
 from jaxae.methods.restoration import restore
-from jaxae.methods.signals import reconstruct_signal, windows
+from jaxae.methods.signals.fitting import SignalModel, fit_signal
+from jaxae.methods.signals.restoration import reconstruct_signal, restore_signal
+from jaxae.methods.signals.windows import windows
 from jaxae.solvers.adam import Adam
 from jaxae.solvers.lbfgs import LBFGS
 from jaxae.solvers.optax import Optax
@@ -46,6 +48,7 @@ __all__ = [
     "Optax",
     "Regressor",
     "Report",
+    "SignalModel",
     "Stack",
     "State",
     "Status",
@@ -69,6 +72,7 @@ __all__ = [
     "fit_dictionary",
     "fit_head",
     "fit_layers",
+    "fit_signal",
     "init",
     "init_state",
     "layer_statistics",
@@ -83,6 +87,7 @@ __all__ = [
     "reconstruct",
     "reconstruct_signal",
     "restore",
+    "restore_signal",
     "save",
     "save_dictionary",
     "step",

@@ -184,12 +184,7 @@ def _raw(
     if _is_numeric_array(x) and not any(categories) and given is None:
         return arrays.array(x, name)
     found = frames.columns(x, name)
-    if known and given and frames.differ(known, given):
-        if missing := [column for column in known if column not in given]:
-            raise ValueError(f"{name} lacks the columns {missing}, which the model was trained on")
-        if any(given.count(column) + known.count(column) > 2 for column in known):
-            raise ValueError(f"column names repeat, so {name} must have just {list(known)}")
-        found = [found[given.index(column)] for column in known]
+    found = [found[i] for i in frames.places(known, given, len(found), name)]
     if len(found) != len(categories):
         raise ValueError(f"{name} has {len(found)} features but the model takes {len(categories)}")
     cells = _stacked(found, categories)

@@ -67,6 +67,19 @@ def differ(known: Sequence[str], given: Sequence[str]) -> bool:
     return known != given and (not is_unnamed or set(known) == set(given))
 
 
+def places(
+    known: Sequence[str] | None, given: Sequence[str] | None, count: int, name: str = "x"
+) -> list[int]:
+    """Where each `known` column is, among the `count` that were given."""
+    if not (known and given and differ(known, given)):
+        return list(range(count))
+    if missing := [column for column in known if column not in given]:
+        raise ValueError(f"{name} lacks the columns {missing}, which the model was trained on")
+    if any(given.count(column) + known.count(column) > 2 for column in known):
+        raise ValueError(f"column names repeat, so {name} must have just {list(known)}")
+    return [given.index(column) for column in known]
+
+
 def title(index: int, known: Sequence[str] | None) -> str:
     return f"column {index if known is None or _is_numbering(known) else repr(known[index])}"
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxae.core import activations, names, seeds, starts
 from jaxae.core.activations import Activation
-from jaxae.core.models import Autoencoder, Stack
+from jaxae.core.models import Autoencoder, Dense, Stack
 from jaxae.core.pytrees import Scalar
 from jaxae.core.starts import Design
 from jaxae.data import networks, settings, sources
@@ -154,6 +154,14 @@ def layer(
 ) -> Autoencoder:
     x, target = jax.tree.map(jnp.asarray, (x, target))
     return starts.autoencoder(seed, design, x, target, sparsity)
+
+
+def drawn_layer(
+    rng: np.random.Generator, inputs: int, outputs: int, gain: float, activation: str = "linear"
+) -> Dense:
+    """For inputs that are standardised already. On the host, which compiles nothing."""
+    w = gain / inputs**0.5 * rng.standard_normal((inputs, outputs), np.float32)
+    return Dense(w, np.zeros(outputs, "f"), activation)  # type: ignore[arg-type]
 
 
 head = jit(ONCE, static=(1, 2, 3))(starts.head)

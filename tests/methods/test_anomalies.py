@@ -203,7 +203,7 @@ def test_two_faults_and_a_wrong_category_are_named(detector):
     assert (np.sort(why.argsort(1)[:, -2:]) == [0, 2]).all()
     faulty = truth.assign(town="Atlantis")
     assert (jaxae.anomaly_score(detector, faulty, per_feature=True).argmax(1) == 4).mean() > 0.9
-    assert (jaxae.expected_values(detector, faulty)[:, 4] == truth.town).mean() > 0.95
+    assert (jaxae.expected_values(detector, faulty)[truth.zone == 20, 4] == "Lima").all()
 
 
 def test_the_plots_show_the_alarms_and_the_reason(detector):

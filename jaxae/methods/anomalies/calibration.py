@@ -13,7 +13,7 @@ WIDEST = 512  # features; beyond, a covariance for each member costs more than i
 RIDGE, RIDGE_ROWS = 0.03, 0.5  # of the mean variance; and more, for each feature to a row
 ROW_RIDGE = 0.02  # the same, for the rows' own covariance
 LEAST_TRIM = 0.02  # of the rows are left out of any covariance
-USUAL, CAP = 0.8, 0.99  # quantiles
+USUAL = 0.8  # a quantile of the scores, below any anomalies
 
 
 def _quantile(values: Array, share: float | Array) -> Array:
@@ -65,11 +65,11 @@ def calibrated(detector: Detector, halves: Data, trims: Data, gains: Data, rows:
 
 
 def _blend(scores: Array, trusting: int, whole: Array, z: Array) -> tuple[Blend, Array]:
-    """Also gives each row's total. A pair of members with a long tail of scores counts for less."""
+    """Also gives each row's total."""
     one = jnp.ones((), z.dtype)
     blend = Blend(one, one, _quantile(whole[:: len(z) // 512].T, 0.5), one)
     scores = jnp.vstack([scores, blend.distances(z).sum(1)])
-    means = jnp.minimum(scores, _quantile(scores, CAP)[:, None]).mean(1) + 1e-3
+    means = jnp.minimum(scores, _quantile(scores, USUAL)[:, None]).mean(1) + 1e-3
     is_trusting = jnp.arange(len(scores)) < trusting
     weights = jnp.stack([is_trusting, ~is_trusting]) / means
     weights /= _quantile(weights @ scores, USUAL).clip(1e-2)[:, None]

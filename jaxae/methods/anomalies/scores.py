@@ -10,9 +10,11 @@ from numpy.typing import ArrayLike
 from jaxae import inference
 from jaxae.core import models
 from jaxae.core.models import Model
-from jaxae.data import chunks, frames, networks, provenance
+from jaxae.data import arrays, chunks, frames, networks, provenance
 from jaxae.methods.anomalies.detector import Detector
 from jaxae.methods.anomalies.explanation import column_scores, expected_features
+from jaxae.methods.signals.fitting import SignalModel
+from jaxae.methods.signals.restoration import channel_scores
 
 
 def _squared_errors(model: Model, x: Array) -> Array:
@@ -32,18 +34,26 @@ def _run(fn: Callable[[Detector, Array], Array], detector: Detector, x: ArrayLik
     return inference.run(fn, detector, cells, len(detector.centre), True, chunks.STEADY)
 
 
-def anomaly_score(model: Model | Detector, x: ArrayLike, *, per_feature: bool = False) -> Array:
+def anomaly_score(
+    model: Model | Detector | SignalModel, x: ArrayLike, *, per_feature: bool = False
+) -> Array:
     """How odd each row is; higher is odder. `per_feature` splits each score over the columns.
 
     For a `Detector`, a typical training row scores about 1, and a faulty column gets what the score
     would fall by without it. For an autoencoder or a stack, the score is the squared
     reconstruction error.
+
+    For a model from `fit_signal`, `x` is a signal, and each time step gets a score. A spike scores
+    high, and so does a channel that stays still for longer than it used to.
     """
+    if isinstance(model, SignalModel):
+        each = channel_scores(model, x)
+        return jax.device_put(arrays.floats(each if per_feature else each.sum(1)))
     if isinstance(model, Detector):
         return _run(column_scores if per_feature else _row_scores, model, x)
     provenance.check_names(model, frames.names(x))
-    each = _squared_errors if per_feature else _total_errors
-    return inference.run(each, model, x, networks.features(model), chunk=chunks.STEADY)
+    errors = _squared_errors if per_feature else _total_errors
+    return inference.run(errors, model, x, networks.features(model), chunk=chunks.STEADY)
 
 
 def expected_values(detector: Detector, x: ArrayLike) -> np.ndarray:

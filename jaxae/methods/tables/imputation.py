@@ -1,5 +1,6 @@
 """Training several `Imputer`s on a table's cells, and filling gaps with them."""
 
+import functools
 from typing import cast
 
 import jax
@@ -8,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxae.core import seeds
-from jaxae.core.models import Dense
 from jaxae.data import arrays, chunks, tables
 from jaxae.data.chunks import STEADY
 from jaxae.data.columns import Columns
@@ -19,6 +19,7 @@ from jaxae.solvers.adam import Adam
 from jaxae.solvers.averaged import Averaged
 from jaxae.training.ensembles import TOGETHER
 from jaxae.training.history import History
+from jaxae.training.initialisation import drawn_layer
 from jaxae.training.starting import Task
 
 MOST_BINS, ALL_BINS, BLOCKS = 16, 2048, 2
@@ -41,11 +42,7 @@ def _start(
 ) -> Imputer:
     """It begins with each column's own distribution, and the linear fill."""
     columns, width = len(knots.is_number), len(knots.at)
-
-    def layer(inputs: int, outputs: int, gain: float, activation: str = "linear") -> Dense:
-        w = gain / inputs**0.5 * rng.standard_normal((inputs, outputs), np.float32)
-        return Dense(w, np.zeros(outputs, "f"), activation)  # type: ignore[arg-type]
-
+    layer = functools.partial(drawn_layer, rng)
     blocks = [(layer(hidden, hidden, 1, "silu"), layer(hidden, hidden, 0.7)) for _ in range(BLOCKS)]
     gained = np.zeros(columns) if precision is None else precision.diagonal().clip(1) - 1
     b = np.log(np.r_[knots.usual + 1e-3, np.ones(columns), gained + 0.1], dtype="f")

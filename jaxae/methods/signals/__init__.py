@@ -1,0 +1,1 @@
+"""Signals, [time] or [time, channels]: filling, denoising and scoring them."""

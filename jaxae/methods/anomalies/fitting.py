@@ -21,7 +21,7 @@ from jaxae.core.trimming import Trimmed
 from jaxae.data import arrays, chunks, settings, sources, tables
 from jaxae.data.arrays import Data
 from jaxae.data.columns import WIDEST, Columns, read_table
-from jaxae.data.compilation import ONCE, jit, tracing
+from jaxae.data.compilation import ONCE, jit
 from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
 from jaxae.data.tables import Table
@@ -180,7 +180,7 @@ def _halved(source: Source) -> tuple[Array | None, list[Source]]:
         return None, [source, source]
     examples = source.examples
     marks = chunks.map_rows(_marks, (), examples.x, chunks.STEADY)
-    xp = jnp if tracing(marks, examples) else np
+    xp = arrays.namespace(marks, examples.weight)
     marks = xp.asarray(marks)
     marks = marks if examples.weight is None else xp.where(examples.weight > 0, marks, NO_MARK)
     order = xp.argsort(marks, stable=True)
@@ -213,7 +213,7 @@ def _range_gains(columns: Columns, samples: Data) -> Data:
 
 def _padded(history: History, steps: int) -> History:
     def padded(leaf: Array) -> Data:
-        xp = jnp if tracing(leaf) else np
+        xp = arrays.namespace(leaf)
         return xp.pad(leaf, (0, steps - len(leaf)), constant_values=np.nan) if leaf.ndim else leaf
 
     return jax.tree.map(padded, history)

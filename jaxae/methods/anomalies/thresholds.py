@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from jaxae.data import arrays, settings, values
 
-# Rows are plainly apart if they score so high, and so many times as high as any below them.
+# Rows are plainly apart if most score so high, and all so many times as high as the others.
 GROSS, GAP = 8.0, 1.5
 
 
@@ -45,7 +45,8 @@ def below_the_gross(scores: np.ndarray) -> float:
     Rows that repeat are a pattern of the table's, however far they lie from the others.
     """
     ordered = np.sort(scores)[len(scores) // 2 :]
-    for i in np.flatnonzero(ordered[1:] > np.maximum(GROSS, GAP * ordered[:-1])):
-        if len(np.unique(ordered[i + 1 :])) > len(ordered[i + 1 :]) / 2:
+    for i in np.flatnonzero(ordered[1:] > GAP * ordered[:-1]):
+        apart = ordered[i + 1 :]
+        if np.median(apart) > GROSS and len(np.unique(apart)) > len(apart) / 2:
             return float(np.sqrt(ordered[i] * ordered[i + 1]))
     return math.inf

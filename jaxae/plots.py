@@ -143,7 +143,8 @@ def explanation(detector: Detector, row: ArrayLike, count: int = 10) -> Figure:
         if known and not np.isnan(found[i]):
             value = "a new category" if found[i] < 0 else str(known[int(found[i])])
         name = columns.names[i] if columns.names else f"column {i}"
-        labels.append(f"{name}: {value}, expected {guess if known else format(guess, '.4g')}")
+        guess = str(guess) if known else f"{guess:.4g}"
+        labels.append(f"{name}: {value}" + f", expected {guess}" * (guess != value))
     figure = _Figure(figsize=(7, 1 + 0.3 * len(order)), layout="constrained")
     axes = figure.subplots()
     axes.barh(range(len(order)), shares[order])

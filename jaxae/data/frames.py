@@ -151,7 +151,7 @@ def gaps_in(values: np.ndarray) -> np.ndarray:
 def _dates(title: str) -> ValueError:
     return ValueError(
         f"{title} holds dates or times; drop it, or turn it into the numbers that matter, such "
-        "as the month, the weekday or the days since a start"
+        "as the month, the weekday or the days since a start; a signal's times go in its index"
     )
 
 

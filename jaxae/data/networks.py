@@ -15,6 +15,11 @@ from jaxae.data.compilation import is_tracer, required
 # 0.97 at a range of 0.3, and 0.73 at 0.03.
 TIED_MOST_SPREAD, TIED_LEAST_RANGE = 2.0, 0.2
 
+_HINTS = {
+    "AutoencoderDetector": "use the estimator's own methods, or pass its detector_",
+    "SignalModel": "use restore_signal, reconstruct_signal or anomaly_score",
+}
+
 
 def encoders(model: object, *, classifier: bool | None = False) -> tuple[Dense, ...]:
     """Checks an autoencoder or stack, a Classifier, or (None) either; returns its encoders."""
@@ -27,7 +32,8 @@ def encoders(model: object, *, classifier: bool | None = False) -> tuple[Dense, 
     if not fits:
         wanted = "a Classifier, from fit_head" if classifier else "an Autoencoder or a stack"
         got = ", ".join(type(part).__name__ for part in parts)
-        raise ValueError(f"expected {wanted}, got ({got}); trainers return (model, history)")
+        hint = _HINTS.get(got, "trainers return (model, history)")
+        raise ValueError(f"expected {wanted}, got ({got}); {hint}")
     layers = models.encoders(model)  # type: ignore[arg-type]
     units = None
     for depth, layer in enumerate(layers):

@@ -18,6 +18,7 @@ from jaxae.sklearn.base import Seed, TableEstimator, counted, parameters
 from jaxae.training.history import warn
 
 MOST_SCORED = 2**15  # rows, for the threshold
+SPARED_ROWS = 0.7  # an extreme row widens its own column's scale, and so scores a little low
 
 
 @parameters
@@ -62,13 +63,15 @@ class AutoencoderDetector(OutlierMixin, TableEstimator):
         return self
 
     def _threshold(self, scores: np.ndarray, weight: np.ndarray | None, rate: float) -> float:
+        gross = np.inf if self.contamination == 0 else thresholds.below_the_gross(scores)
         if self.contamination:
             share = 1 - self.contamination - 1e-9
-            return float(np.quantile(scores, share, method="inverted_cdf", weights=weight))
+            threshold = float(np.quantile(scores, share, method="inverted_cdf", weights=weight))
+            return min(threshold, gross) if (scores == threshold).sum() > 1 else threshold
+        rate = max(rate - SPARED_ROWS / len(scores), 1 / (len(scores) + 1))
         threshold = thresholds.anomaly_threshold(scores, rate, sample_weight=weight)
         # Just under that row's score, so that it is flagged too, unless others tie with it.
         threshold *= 1 - 1e-6 * ((scores == threshold).sum() == 1)
-        gross = thresholds.below_the_gross(scores) if self.contamination is None else np.inf
         return min(threshold, gross)
 
     @property

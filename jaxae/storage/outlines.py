@@ -17,7 +17,7 @@ from jaxae.core.pytrees import Function
 from jaxae.data import columns, provenance
 from jaxae.data.columns import Columns
 from jaxae.data.files import Json
-from jaxae.methods.anomalies.detector import Blend, Detector
+from jaxae.methods.anomalies.detector import Blend, Detector, Normal
 from jaxae.methods.signals.fitting import SignalModel
 from jaxae.methods.signals.network import Masked
 from jaxae.methods.signals.stillness import Stillness
@@ -27,7 +27,7 @@ from jaxae.methods.tables.knots import Knots
 Piece: TypeAlias = Callable[..., object]  # a class or a function
 
 _UNITS = (activations.Elementwise, activations.TopK, activations.JumpReLU)
-_METHODS = (Detector, Blend, Columns, Imputer, Knots, SignalModel, Masked, Stillness)
+_METHODS = (Detector, Normal, Blend, Columns, Imputer, Knots, SignalModel, Masked, Stillness)
 _RECORDS = (Dense, Autoencoder, Classifier, Regressor, *_METHODS, *_UNITS)
 _FUNCTIONS = "celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6"
 _FUNCTIONS += " selu sigmoid silu soft_sign softmax softplus sparse_plus squareplus tanh"

@@ -244,3 +244,27 @@ def test_trimmed_pretraining_leaves_an_outlier_unlearnt(key):
     assert plain[0] < 1 < 30 < trimmed[0]
     with pytest.raises(ValueError, match="share must be at least 0 and below 1"):
         jaxae.pretrain(key, x, 32, core.Trimmed(Objective(), 10), **options)
+
+
+@pytest.mark.parametrize(("value", "contamination"), [(-9999, None), (30, None), (-9999, 0.02)])
+def test_identical_gross_rows_are_flagged_though_they_tie(value, contamination):
+    x = related(1000)
+    x[:100] = value * np.array([1, 1, -1, 1])
+    flags = AutoencoderDetector(random_state=0, contamination=contamination).fit_predict(x) == -1
+    assert flags[:100].all()
+    assert flags[100:].mean() < 0.01
+
+
+def test_a_tenth_of_a_column_in_other_units():
+    x = 10 + related(1000)
+    x[:100, 2] *= 1000
+    estimator = AutoencoderDetector(random_state=0).fit(x)
+    assert (estimator.predict(x[:100]) == -1).all()
+    assert (estimator.feature_scores(x[:100]).argmax(1) == 2).all()
+    assert np.abs(estimator.expected_values(x[:100])[:, 2] / x[:100, 2]).max() < 0.01
+
+
+def test_two_distant_kinds_of_row_are_both_normal():
+    x = related(1000)
+    x[:300, 0] += 40
+    assert (AutoencoderDetector(random_state=0).fit_predict(x) == -1).mean() <= 0.05

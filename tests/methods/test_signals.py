@@ -133,3 +133,20 @@ def test_windows_of_several_channels():
     assert_close(jaxae.reconstruct_signal(identity, signal), signal)
     with pytest.raises(ValueError, match="no window of a signal"):
         jaxae.reconstruct_signal(identity, np.ones((100, 3)))
+
+
+def test_half_missing_and_a_late_change_of_level(key):
+    rng, time = np.random.default_rng(0), np.arange(3000)
+    clean = np.sin(time / 4) + 50 * (time >= 2860)
+    gaps = rng.random(3000) < 0.5
+    index = pd.date_range("2020", periods=3000, freq="h")
+    signal = pd.Series(np.where(gaps, np.nan, clean + rng.normal(0, 0.1, 3000)), index, name="flow")
+    model, _ = jaxae.fit_signal(key, signal, 64, 16, Adam(steps=300))
+    assert float(model.noise[0]) == pytest.approx(0.1, rel=0.25)
+    whole = jaxae.restore_signal(model, signal)
+    assert (whole.name, whole.index.equals(index)) == ("flow", True)
+    ours, line = ((guess - clean)[gaps][10:1300].std() for guess in (whole, signal.interpolate()))
+    assert ours < 0.8 * line
+    assert np.abs(whole - clean)[2880:].mean() < 0.4
+    with pytest.raises(ValueError, match="not evenly sampled after 2020-01-01 04"):
+        jaxae.restore_signal(model, signal.drop(index[5:9]))

@@ -7,7 +7,8 @@ from jax import Array
 from jaxae.core.models import Stack
 from jaxae.data.arrays import Data
 from jaxae.data.compilation import ONCE, jit
-from jaxae.methods.anomalies.detector import Blend, Detector, residual, squares
+from jaxae.methods.anomalies.detector import Blend, Detector, Normal, residual, squares
+from jaxae.methods.anomalies.thresholds import GROSS
 
 WIDEST = 512  # features; beyond, a covariance for each member costs more than it tells
 RIDGE, RIDGE_ROWS = 0.03, 0.5  # of the mean variance; and more, for each feature to a row
@@ -55,19 +56,22 @@ def calibrated(detector: Detector, halves: Data, trims: Data, gains: Data, rows:
     blend, total = None, scores.mean(0)
     if detector.trusting is not None:
         blend, total = _blend(scores, detector.trusting // 2, whole, z)
-    precision = None
+    normal = None
     if width <= WIDEST:
-        root = _whitening(
-            whole, total <= _quantile(total, 1 - LEAST_TRIM), ROW_RIDGE + crowding / 5
-        )
-        precision = root @ root
-    return detector.replace(whitening=whitening, blend=blend, precision=precision)
+        highest = jnp.minimum(_quantile(total, 1 - LEAST_TRIM), GROSS * _quantile(total, USUAL))
+        mean = (kept := total <= highest) @ whole / kept.sum()
+        root = _whitening(whole - mean, kept, ROW_RIDGE + crowding / 5)
+        normal = Normal(mean, root @ root)
+    return detector.replace(whitening=whitening, blend=blend, normal=normal)
 
 
 def _blend(scores: Array, trusting: int, whole: Array, z: Array) -> tuple[Blend, Array]:
     """Also gives each row's total."""
     one = jnp.ones((), z.dtype)
-    blend = Blend(one, one, _quantile(whole[:: len(z) // 512].T, 0.5), one)
+    medians = _quantile(few := whole[:: len(z) // 512 + 1].T, 0.5)
+    # Unlike a deviation, this is not swollen by many values in other units.
+    spreads = _quantile(jnp.abs(few - medians[:, None]), 0.75) / 1.15
+    blend = Blend(one, one, medians, jnp.where(spreads > 1e-7, spreads.clip(max=1), 1), one)
     scores = jnp.vstack([scores, blend.distances(z).sum(1)])
     means = jnp.minimum(scores, _quantile(scores, USUAL)[:, None]).mean(1) + 1e-3
     is_trusting = jnp.arange(len(scores)) < trusting

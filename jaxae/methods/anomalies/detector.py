@@ -9,7 +9,7 @@ from jaxae.core import models, seeds
 from jaxae.core.models import Stack
 from jaxae.core.pytrees import static
 from jaxae.data.arrays import Data
-from jaxae.data.columns import Columns
+from jaxae.data.columns import FARTHEST, Columns
 from jaxae.methods.tables import linear
 
 FILLING_ROUNDS = 6
@@ -26,15 +26,30 @@ class Blend(struct.PyTreeNode):
     novelty: Array  # a weight for each member
     oddness: Array  # likewise, and a last one for the distance
     medians: Array
+    spreads: Array
     typical: Array
 
     def distances(self, z: Array) -> Array:
         """By feature; they add up to the squared sum."""
-        each = jnp.nan_to_num(jnp.abs(z - self.medians))
+        each = jnp.nan_to_num(jnp.abs(z - self.medians) / self.spreads).clip(max=FARTHEST)
         return each * each.sum(-1, keepdims=True)
 
     def total(self, novelty: Array, oddness: Array) -> Array:
         return jnp.cbrt(oddness) * jnp.cbrt(jnp.hypot(1, novelty)) ** 2 / self.typical
+
+
+class Normal(struct.PyTreeNode):
+    """A normal distribution of the features of the usual rows."""
+
+    mean: Array
+    precision: Array
+
+    def filled(self, z: Array) -> Array:
+        return jnp.where(jnp.isnan(z), self.mean + linear.filled(self.precision, z - self.mean), z)
+
+    def surprises(self, z: Array) -> Array:
+        """Each feature's squared distance from what the others suggest, in deviations."""
+        return ((self.filled(z) - self.mean) @ self.precision) ** 2 / self.precision.diagonal()
 
 
 class Detector(struct.PyTreeNode):
@@ -43,7 +58,7 @@ class Detector(struct.PyTreeNode):
     For numbers that is `(x − centre) / scale`. A member's `whitening` (a matrix, or for many
     features a diagonal) maps its residuals on normal rows to uncorrelated ones, whose squared
     length has a median of 1. Those are averaged, unless the members after the first `trusting`
-    ones were trimmed, and there is a `blend`. `precision` is the features' inverse covariance.
+    ones were trimmed, and there is a `blend`. `normal` helps with gaps and blame.
 
     Even and odd members learnt the even and odd rows, in the order of their `marks`. A row with one
     of those marks is scored by the members that did not learn it.
@@ -52,7 +67,7 @@ class Detector(struct.PyTreeNode):
     columns: Columns
     ensemble: Stack
     whitening: Array
-    precision: Array | None = None
+    normal: Normal | None = None
     blend: Blend | None = None
     marks: Array | None = None
     trusting: int | None = static(None)
@@ -85,7 +100,8 @@ class Detector(struct.PyTreeNode):
             return jnp.where(gaps, self.denoised(z), z)
 
         def filled() -> Array:
-            return jax.lax.fori_loop(0, FILLING_ROUNDS, refined, linear.filled(self.precision, z))
+            first = jnp.nan_to_num(z) if self.normal is None else self.normal.filled(z)
+            return jax.lax.fori_loop(0, FILLING_ROUNDS, refined, first)
 
         return jax.lax.cond(gaps.any(), filled, lambda: z)
 

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxae.methods.anomalies.detector import Detector, shared
-from jaxae.methods.tables import linear
 
 MOST_SUSPECTS = 4
 SUSPICIOUS = 3.0  # deviations from what the rest of the row suggests
@@ -17,14 +16,12 @@ def suspicions(detector: Detector, z: Array) -> Array:
 
     The most surprising cell becomes a gap, which clears the cells that only disagreed with it.
     """
-    precision, owners = detector.precision, detector.columns.owners
+    normal, owners = detector.normal, detector.columns.owners
 
     def with_another(_: int, found: Array) -> Array:
         gaps = jnp.isnan(z) | (found > 0)[:, owners]
-        whole = linear.filled(precision, jnp.where(gaps, jnp.nan, z))
-        if precision is not None:
-            whole = whole @ precision * jax.lax.rsqrt(precision.diagonal())
-        surprise = detector.by_column(jnp.where(gaps, 0, whole**2))
+        each = z**2 if normal is None else normal.surprises(jnp.where(gaps, jnp.nan, z))
+        surprise = jax.ops.segment_max(jnp.where(gaps, 0, each).T, owners, found.shape[1]).T
         is_worst = surprise.argmax(1, keepdims=True) == jnp.arange(found.shape[1])
         return found + jnp.where(is_worst & (surprise > SUSPICIOUS**2), surprise, 0)
 
@@ -40,7 +37,7 @@ def _without_suspects(detector: Detector, z: Array) -> tuple[Array, Array]:
 def column_scores(detector: Detector, cells: Array) -> Array:
     """The suspects get what the score falls by without them, and the residuals share the rest."""
     z, voices = detector.features(cells), detector.voices(cells)
-    if detector.precision is None:
+    if detector.normal is None:
         return detector.by_column(detector.scores(z, voices))
     rest, found = _without_suspects(detector, z)
     before, after = jax.lax.map(lambda z: detector.scores(z, voices), jnp.stack([z, rest]))

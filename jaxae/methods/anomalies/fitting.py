@@ -18,15 +18,15 @@ from jaxae.core.models import Stack
 from jaxae.core.objective import Objective
 from jaxae.core.pytrees import Scalar
 from jaxae.core.trimming import Trimmed
-from jaxae.data import arrays, chunks, settings, sources, tables
+from jaxae.data import arrays, settings
 from jaxae.data.arrays import Data
-from jaxae.data.columns import WIDEST, Columns, read_table
+from jaxae.data.columns import Columns
 from jaxae.data.compilation import ONCE, jit
 from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
-from jaxae.data.tables import Table
 from jaxae.methods.anomalies.calibration import calibrated
-from jaxae.methods.anomalies.detector import Detector, marks_of
+from jaxae.methods.anomalies.detector import Detector
+from jaxae.methods.anomalies.halves import halved, opened, tame
 from jaxae.solvers.adam import Adam
 from jaxae.solvers.averaged import Averaged
 from jaxae.solvers.optax import as_solver
@@ -39,14 +39,9 @@ from jaxae.training.trainers import AnySolver
 
 # These were chosen on the benchmark's tuning tables.
 LEVELS, TRIMS, MARGIN = (0.35, 0.7), (0.1, 0.35), 2
-RATE, STEPS, BRIEF = (
-    0.012,
-    640,
-    3,
-)  # a trimmed member stops so many times sooner, before it learns rare rows
+RATE, STEPS = 0.012, 640
+BRIEF = 3  # a trimmed member stops so many times sooner, before it learns rare rows
 SAMPLE_ROWS = 2048  # of each half
-MOST_MARKED = 2**15  # rows; a member sees too little of a larger table to remember any row
-NO_MARK = np.uint32(2**32 - 1)
 
 
 def _noisy(gain: Array, batch: Batch, level: Scalar) -> tuple[Array, Array]:
@@ -95,11 +90,11 @@ def fit_detector(
     levels = [settings.number("corruption", level) for level in levels]  # type: ignore[misc]
     sizes = tuple(settings.count("hidden", size) for size in np.atleast_1d(hidden))
     seed, (least, *trims) = seeds.seed_of(settings.key(key)), _trims(contamination)
-    columns, source = _opened(x, sample_weight)
+    columns, source = opened(x, sample_weight)
     if (rows := source.head.rows) < 2:
         raise ValueError(f"a detector needs 2 rows or more; got {rows}")
-    held_out = None if validation is None else _tame(columns, validation, None, "validation x")
-    (marks, halves), (full, brief) = _halved(source), _solvers(solver, source)
+    held_out = None if validation is None else tame(columns, validation, None, "validation x")
+    (marks, halves), (full, brief) = halved(source), _solvers(solver, source)
     samples = arrays.stacked([half.head.sample(SAMPLE_ROWS).x for half in halves])
     ranges = _range_gains(columns, samples)
     trusting = [_Kind(level, least, np.ones(len(ranges), "f")) for level in levels for _ in halves]
@@ -110,12 +105,9 @@ def fit_detector(
         tasks, options = [], []
         for i, kind in enumerate(kinds, first):
             run_seed, start = _start(seed, i, (len(ranges), *sizes))
-            tasks.append(
-                Task(run_seed, start, kind.loss, solver, halves[i % 2], held_out, gaps=True)
-            )
-            options.append(
-                Options(f"member {i + 1}", patience, callback, progress=False, warns=False)
-            )
+            half, stage = halves[i % 2], f"member {i + 1}"
+            tasks.append(Task(run_seed, start, kind.loss, solver, half, held_out, gaps=True))
+            options.append(Options(stage, patience, callback, progress=False, warns=False))
         return ensembles.trained(tasks, options) if tasks else []
 
     members = trained(trusting, full, 0) + trained(trimmed, brief, len(trusting))
@@ -147,49 +139,6 @@ def _trims(contamination: float | None) -> list[float]:
     return [least, *(max(least, trim) for trim in TRIMS)] if contamination else [0.0]
 
 
-def _tame(columns: Columns, x: ArrayLike, weight: Data | None, name: str = "x") -> Table:
-    features = columns.one_hot(columns.tamed(columns.cells(x, name)))
-    return tables.checked(features, None, weight, gaps=True, name=name)
-
-
-def _read(x: ArrayLike, weight: ArrayLike | None) -> tuple[Columns, Data]:
-    """A change in a constant column is at least as odd as the rarest value of any other."""
-    columns, raw = read_table(x, weight)
-    return columns.rescaled(0, 1 / (1 + (WIDEST - 1) * (columns.low == columns.high))), raw
-
-
-def _opened(x: Rows, weight: Rows | None) -> tuple[Columns, Source]:
-    if not sources.is_stream(x):
-        columns, raw = _read(x, weight)  # type: ignore[arg-type]
-        cells = columns.tamed(columns.scaled(raw))
-        columns.require_values(cells.reshape(-1, cells.shape[-1]))
-        return columns, sources.opened(columns.one_hot(cells), None, weight, gaps=True)
-    source = sources.opened(x, None, weight, gaps=True).repeatable()
-    columns, _ = _read(source.head.examples.x, source.head.examples.weight)
-    scaled = source.then(lambda table: _tame(columns, table.examples.x, table.examples.weight))
-    return columns.replace(names=source.head.names), scaled
-
-
-def _marks(_: tuple[()], z: Array) -> Array:
-    return marks_of(z)
-
-
-def _halved(source: Source) -> tuple[Array | None, list[Source]]:
-    """The rows' marks in order, and every other row. Copies of a row go to both halves in turn."""
-    if not isinstance(source, Table) or source.rows > MOST_MARKED:
-        return None, [source, source]
-    examples = source.examples
-    marks = chunks.map_rows(_marks, (), examples.x, chunks.STEADY)
-    xp = arrays.namespace(marks, examples.weight)
-    marks = xp.asarray(marks)
-    marks = marks if examples.weight is None else xp.where(examples.weight > 0, marks, NO_MARK)
-    order = xp.argsort(marks, stable=True)
-    even = xp.pad(order, (0, len(order) % 2), "edge")
-    halves: list[Source] = [source.replace(examples=examples.take(even[i::2])) for i in range(2)]
-    spare = chunks.power_of_two(len(order)) - len(order)  # so that tables share programs
-    return jax.device_put(xp.pad(marks[order], (0, spare), constant_values=NO_MARK)), halves
-
-
 def _solvers(solver: AnySolver, source: Source) -> tuple[Solver, Solver]:
     """For the trusting members, and for the trimmed ones."""
     if not isinstance(given := as_solver(solver), Adam):
@@ -197,9 +146,8 @@ def _solvers(solver: AnySolver, source: Source) -> tuple[Solver, Solver]:
     if type(solver) is Adam and solver.learning_rate is None:
         given = Averaged(given.epochs, given.batch_size, RATE, given.steps)
     steps = given.plan(source.rows, 1).steps if given.epochs or given.steps else STEPS
-    return given.replace(epochs=None, steps=steps), given.replace(
-        epochs=None, steps=-(-steps // BRIEF)
-    )
+    full = given.replace(epochs=None, steps=steps)
+    return full, full.replace(steps=-(-steps // BRIEF))
 
 
 def _range_gains(columns: Columns, samples: Data) -> Data:

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from jaxae.data import arrays, settings, values
 
 # Rows are plainly apart if most score so high, and all so many times as high as the others.
-GROSS, GAP = 8.0, 1.5
+GROSS, GAP = 8.0, 1.3
+FEW, GROSS_PATTERN = 0.2, 1e5  # a larger share of the rows, or a pattern, must score this high
 
 
 def rows_needed(false_positive_rate: float) -> int:
@@ -42,11 +43,12 @@ def anomaly_threshold(
 def below_the_gross(scores: np.ndarray) -> float:
     """A threshold under a detector's scores for the rows that are plainly apart, or infinity.
 
-    Rows that repeat are a pattern of the table's, however far they lie from the others.
+    In a table whose rows mostly repeat, rarer patterns are apart too, but are no anomalies.
     """
-    ordered = np.sort(scores)[len(scores) // 2 :]
-    for i in np.flatnonzero(ordered[1:] > GAP * ordered[:-1]):
-        apart = ordered[i + 1 :]
-        if np.median(apart) > GROSS and len(np.unique(apart)) > len(apart) / 2:
+    ordered = np.sort(scores)
+    least = GROSS_PATTERN if len(np.unique(ordered)) < len(ordered) / 2 else GROSS
+    for i in np.flatnonzero(ordered[1:] > GAP * np.maximum(ordered[:-1], np.median(ordered))):
+        median = np.median(apart := ordered[i + 1 :])
+        if median > (least if len(apart) <= FEW * len(ordered) else GROSS_PATTERN):
             return float(np.sqrt(ordered[i] * ordered[i + 1]))
     return math.inf

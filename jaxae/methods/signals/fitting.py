@@ -10,13 +10,14 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxae.core import seeds
-from jaxae.data import frames, settings, tables, values
+from jaxae.data import settings, tables, values
 from jaxae.data.arrays import Data
 from jaxae.data.columns import Columns, read_table
 from jaxae.data.tables import Table
+from jaxae.methods.signals import reading
 from jaxae.methods.signals.network import INPUTS, OUTPUTS, Masked, Runs
 from jaxae.methods.signals.stillness import Stillness, fit_stillness
-from jaxae.methods.signals.windows import checked, windows
+from jaxae.methods.signals.windows import windows
 from jaxae.solvers.adam import Adam
 from jaxae.solvers.averaged import Averaged
 from jaxae.solvers.optax import as_solver
@@ -31,8 +32,6 @@ FEWEST_SAMPLES, MOST_WINDOWS, CHECKED_WINDOWS = 32, 2**14, 64
 HELD_OUT, PIECES = 10, 8  # one piece in ten, of up to so many windows
 BATCH_SAMPLES, STEPS, RATE, DECAY = 2048, 1200, 0.01, 0.25
 SPAN = 2  # a window is so many times the width, so that most of it has a whole context
-ORDER = 4  # of the differences that leave only the noise
-LEAST_STEP = 1e-5  # of a channel's deviation; float32 holds little less
 
 
 class SignalModel(struct.PyTreeNode):
@@ -42,21 +41,6 @@ class SignalModel(struct.PyTreeNode):
     network: Masked
     stillness: Stillness
     noise: Data
-
-    def cells(self, signal: ArrayLike, name: str = "signal") -> np.ndarray:
-        return _cells(self.columns, signal, name)
-
-
-def _table(signal: ArrayLike, name: str = "signal") -> ArrayLike:
-    array = checked(signal, name)
-    return signal if frames.is_frame(signal) else array.reshape(len(array), -1)
-
-
-def _cells(columns: Columns, signal: ArrayLike, name: str) -> np.ndarray:
-    """[time, channels], scaled."""
-    cells = np.asarray(columns.cells(_table(signal, name), name))
-    columns.require_units(cells)
-    return cells
 
 
 def fit_signal(
@@ -80,33 +64,31 @@ def fit_signal(
     default it is estimated. Unless there is a `validation` signal, a tenth of this one is held out.
     It runs on the host between steps, so not under `jit`.
     """
-    seed, table = seeds.seed_of(settings.key(key)), _table(signal)
-    time, channels = table.shape  # type: ignore[union-attr]
+    seed, table = seeds.seed_of(settings.key(key)), reading.as_table(signal)
+    time, channels = table.shape
     if time < max(FEWEST_SAMPLES, channels):
         raise ValueError(
             f"signal must be [time, channels], with at least {FEWEST_SAMPLES} time steps and more "
             f"of them than channels; got shape {(time, channels)}"
         )
-    weight = (
-        None if sample_weight is None else values.weights(sample_weight, (time,), "sample_weight")
-    )
+    weight = None
+    if sample_weight is not None:
+        weight = values.weights(sample_weight, (time,), "sample_weight")
     columns, raw = read_table(table, weight, "signal")
-    cells = np.asarray(columns.tamed(columns.scaled(raw)))
+    cells = reading.tamed(columns, np.asarray(columns.scaled(raw)))
     cells = cells if weight is None else np.where(np.asarray(weight)[:, None] > 0, cells, np.nan)
     columns.require_values(cells)
     depth = max(math.ceil(math.log2(min(settings.count("width", width), time / 8))) - 1, 2)
     hidden = min(max(48, 4 * channels), 256) if hidden is None else settings.count("hidden", hidden)
-    own = _noise_levels(cells)
+    own = reading.noise_levels(cells)
     level = own if noise is None else _given_levels(noise, channels) / columns.scale
-    added, step = np.sqrt((level**2 - own**2).clip(0), dtype="f"), _usual_steps(cells)
+    added, step = np.sqrt((level**2 - own**2).clip(0), dtype="f"), reading.usual_steps(cells)
     start = _start(np.random.default_rng(int(seed)), np.hypot(step, added), hidden, depth)
     if validation is None:
         training, held_out = _split(cells, start.width)
     else:
-        training, held_out = (
-            cells,
-            np.asarray(columns.tamed(_cells(columns, validation, "validation"))),
-        )
+        held_out = reading.cells_of(columns, validation, "validation")
+        training, held_out = cells, reading.tamed(columns, held_out)
     source = _windows(training, weight, span := SPAN * start.width, MOST_WINDOWS)
     checks = _windows(held_out, None, span, CHECKED_WINDOWS)
     task = Task(seed, start, Runs(added), _solver(solver, span), source, checks)  # type: ignore[arg-type]
@@ -124,22 +106,6 @@ def _given_levels(noise: ArrayLike, channels: int) -> np.ndarray:
     return levels
 
 
-def _changes(cells: np.ndarray, order: int) -> list[np.ndarray]:
-    """Each channel's absolute differences, between the samples that it has."""
-    return [np.abs(np.diff(channel[~np.isnan(channel)], order)) for channel in cells.T]
-
-
-def _noise_levels(cells: np.ndarray) -> np.ndarray:
-    """From the median of high differences, which a smooth signal and a few spikes hardly move."""
-    medians = [np.median(found) if len(found) else 0 for found in _changes(cells, ORDER)]
-    return np.array(medians) / 0.6745 / math.comb(2 * ORDER, ORDER) ** 0.5
-
-
-def _usual_steps(cells: np.ndarray) -> np.ndarray:
-    means = [found.mean() if found.any() else 1 for found in _changes(cells, 1)]
-    return np.array(means, "f").clip(LEAST_STEP)
-
-
 def _start(rng: np.random.Generator, step: np.ndarray, hidden: int, depth: int) -> Masked:
     """It begins as the straight line."""
     first = drawn_layer(rng, INPUTS * len(step), hidden, 1)
@@ -151,7 +117,7 @@ def _split(cells: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
     """The signal with gaps for some pieces, spread over the part that has samples, and those."""
     seen = ~np.isnan(cells).all(1)
     length = max(1, min(PIECES * width, seen.sum() // (2 * HELD_OUT)))
-    is_held = seen & (seen.cumsum() // length % HELD_OUT == HELD_OUT // 2)
+    is_held = seen.cumsum() // length % HELD_OUT == HELD_OUT // 2
     parted = np.where(is_held[:, None], cells, np.nan)[is_held | np.roll(is_held, width)]
     return np.where(is_held[:, None], np.nan, cells), parted
 

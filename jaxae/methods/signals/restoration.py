@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import narwhals.stable.v2 as nw
 import numpy as np
 import scipy.ndimage
 from jax import Array
@@ -14,6 +15,7 @@ from jaxae.data.arrays import Data
 from jaxae.methods.restoration import denoised
 from jaxae.methods.signals.fitting import SignalModel
 from jaxae.methods.signals.network import Masked
+from jaxae.methods.signals.reading import cells_of, tamed
 from jaxae.methods.signals.windows import checked, overlapped
 
 SPAN, CHUNK_SAMPLES = 4, 4096  # a window is so many times the network's width
@@ -50,22 +52,23 @@ def _blind_guesses(model: SignalModel, cells: np.ndarray) -> np.ndarray:
 def _in_units(model: SignalModel, cells: np.ndarray, guesses: np.ndarray) -> np.ndarray:
     """Within the range of the training signal and this one, so that a count stays positive."""
     columns = jax.device_get(model.columns)
-    low, high = (
-        np.fmin(columns.low, np.fmin.reduce(cells)),
-        np.fmax(columns.high, np.fmax.reduce(cells)),
-    )
+    low = np.fmin(columns.low, np.fmin.reduce(cells))
+    high = np.fmax(columns.high, np.fmax.reduce(cells))
     return columns.values(guesses.clip(low, high))
 
 
 def restore_signal(model: SignalModel, signal: ArrayLike) -> frames.Native:
     """The signal with its NaN samples filled, and all the others exactly as they were.
 
-    A data frame comes back as a frame, and anything else as a NumPy array.
+    A data frame or a pandas series comes back as one, and anything else as a NumPy array.
     """
     if not isinstance(model, SignalModel):
         raise ValueError("restore_signal takes a model from fit_signal; or use reconstruct_signal")
-    gaps = np.isnan(cells := model.cells(signal))
-    tame = np.asarray(model.columns.tamed(cells))
+    if nw.dependencies.is_pandas_series(signal):
+        column = signal.to_frame((model.columns.names or [0])[0])
+        return restore_signal(model, column).iloc[:, 0].rename(signal.name)
+    gaps = np.isnan(cells := cells_of(model.columns, signal))
+    tame = tamed(model.columns, cells)
     filled = _in_units(model, tame, _guesses(model, tame)[0])
     if not frames.is_frame(signal):
         array = np.array(checked(signal))
@@ -73,14 +76,13 @@ def restore_signal(model: SignalModel, signal: ArrayLike) -> frames.Native:
         return array
     places = frames.places(model.columns.names, frames.names(signal), len(gaps.T))
     rows = {i: np.flatnonzero(gaps[:, i]) for i in np.flatnonzero(gaps.any(0)).tolist()}
-    return frame_edits.filled(
-        signal, {places[i]: (r, filled[r, i].tolist()) for i, r in rows.items()}
-    )
+    fills = {places[i]: (some, filled[some, i].tolist()) for i, some in rows.items()}
+    return frame_edits.filled(signal, fills)
 
 
 def _denoised(model: SignalModel, signal: ArrayLike) -> np.ndarray:
     """Of a sample's error from its blind guess, the noise's share of the variance is removed."""
-    cells = np.asarray(model.columns.tamed(model.cells(signal)))
+    cells = tamed(model.columns, cells_of(model.columns, signal))
     mean, variance = _blind_guesses(model, cells)
     noise = np.asarray(model.noise) / np.asarray(model.columns.scale)
     kept = np.nan_to_num(cells - mean) * (1 - noise**2 / variance).clip(LEAST_KEPT)
@@ -98,9 +100,8 @@ def reconstruct_signal(
     """
     array = checked(signal)
     if isinstance(model, SignalModel):
-        places = frames.places(
-            model.columns.names, frames.names(signal) if array.ndim > 1 else None, array[0].size
-        )
+        names = frames.names(signal) if array.ndim > 1 else None
+        places = frames.places(model.columns.names, names, array[0].size)
         return _denoised(model, signal)[:, np.argsort(places)].reshape(array.shape)
     width, rest = divmod(networks.features(model), array[0].size)
     if rest or not width:
@@ -121,13 +122,13 @@ def reconstruct_signal(
 
 def channel_scores(model: SignalModel, signal: ArrayLike) -> np.ndarray:
     """[time, channels]: −2 log of how unlikely each sample is, and how long it has been still."""
-    cells = model.cells(signal)
+    cells = cells_of(model.columns, signal)
 
     def squares(shown: np.ndarray) -> np.ndarray:
         mean, variance = _blind_guesses(model, shown)
         return np.nan_to_num((cells - mean) ** 2 / variance)
 
-    found = squares(tame := np.asarray(model.columns.tamed(cells)))
+    found = squares(tame := tamed(model.columns, cells))
     # A spike also spoils the guesses around it, so those are made again without it.
     spikes = (found > SPIKE) & (found == scipy.ndimage.maximum_filter(found, (5, 2 * len(found.T))))
     found = squares(np.where(spikes, np.nan, tame)) if spikes.any() else found

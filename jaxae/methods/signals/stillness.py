@@ -35,7 +35,7 @@ def _runs(channel: np.ndarray, step: float, rest: float) -> tuple[np.ndarray, np
 
 def _chance(lengths: np.ndarray) -> float:
     """The longest runs are cut short, since the training signal may itself have been stuck."""
-    return max(1 - 1 / (lengths.clip(max=3 * np.quantile(lengths, 0.9)) - 1).mean(), LEAST_CHANCE)
+    return max(1 - 1 / (lengths.clip(max=3 * np.quantile(lengths, 0.75)) - 1).mean(), LEAST_CHANCE)
 
 
 def fit_stillness(cells: np.ndarray, step: np.ndarray) -> Stillness:

@@ -13,6 +13,7 @@ from jaxae.methods.anomalies.thresholds import GROSS
 WIDEST = 512  # features; beyond, a covariance for each member costs more than it tells
 RIDGE, RIDGE_ROWS = 0.03, 0.5  # of the mean variance; and more, for each feature to a row
 ROW_RIDGE = 0.02  # the same, for the rows' own covariance
+LEAST_SPREAD = 0.1
 LEAST_TRIM = 0.02  # of the rows are left out of any covariance
 USUAL = 0.8  # a quantile of the scores, below any anomalies
 
@@ -60,8 +61,9 @@ def calibrated(detector: Detector, halves: Data, trims: Data, gains: Data, rows:
     if width <= WIDEST:
         highest = jnp.minimum(_quantile(total, 1 - LEAST_TRIM), GROSS * _quantile(total, USUAL))
         mean = (kept := total <= highest) @ whole / kept.sum()
-        root = _whitening(whole - mean, kept, ROW_RIDGE + crowding / 5)
-        normal = Normal(mean, root @ root)
+        spread = whole.std(0).clip(LEAST_SPREAD)  # a column that never varied gets the least ridge
+        root = _whitening((whole - mean) / spread, kept, ROW_RIDGE + crowding / 5) / spread
+        normal = Normal(mean, root.T @ root)
     return detector.replace(whitening=whitening, blend=blend, normal=normal)
 
 

@@ -15,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 import jaxae
 from jaxae import Adam, Objective, core
+from jaxae.methods.anomalies.thresholds import below_the_gross
 from jaxae.sklearn import AutoencoderDetector
 
 
@@ -262,6 +263,12 @@ def test_a_tenth_of_a_column_in_other_units():
     assert (estimator.predict(x[:100]) == -1).all()
     assert (estimator.feature_scores(x[:100]).argmax(1) == 2).all()
     assert np.abs(estimator.expected_values(x[:100])[:, 2] / x[:100, 2]).max() < 0.01
+
+
+def test_a_long_tail_is_seldom_taken_for_a_separate_group():
+    scores = np.random.default_rng(0).pareto(1, (500, 100))
+    shares = [(each > below_the_gross(each)).mean() for each in scores]
+    assert np.mean(np.array(shares) > 0.05) < 0.01
 
 
 def test_two_distant_kinds_of_row_are_both_normal():

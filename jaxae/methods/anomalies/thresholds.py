@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from jaxae.data import arrays, settings, values
 
 # Rows are plainly apart if most score so high, and all so many times as high as the others.
-GROSS, GAP = 8.0, 1.3
+GROSS, GAP, SURE = 8.0, 1.3, 10.0
 FEW, GROSS_PATTERN = 0.2, 1e5  # a larger share of the rows, or a pattern, must score this high
 
 
@@ -49,6 +49,9 @@ def below_the_gross(scores: np.ndarray) -> float:
     least = GROSS_PATTERN if len(np.unique(ordered)) < len(ordered) / 2 else GROSS
     for i in np.flatnonzero(ordered[1:] > GAP * np.maximum(ordered[:-1], np.median(ordered))):
         median = np.median(apart := ordered[i + 1 :])
-        if median > (least if len(apart) <= FEW * len(ordered) else GROSS_PATTERN):
+        # In a long tail, the log of a gap times the rows beyond it is about 1 by chance alone.
+        is_chance = len(apart) * np.log(ordered[i + 1] / max(ordered[i], 1e-30)) < SURE
+        bar = least if len(apart) <= FEW * len(ordered) else GROSS_PATTERN
+        if median > bar and not is_chance:
             return float(np.sqrt(ordered[i] * ordered[i + 1]))
     return math.inf

@@ -39,7 +39,7 @@ def train(request, key, layer, stack, classifier):
                 model, history = jaxae.fit_detector(
                     key, x, (16,), (0.5,), solver, contamination=0, **rows, **options
                 )
-        return model, jax.tree.map(lambda leaf: leaf[0], history)
+        return model, jax.tree.map(lambda leaf: leaf[-1], history)
 
     return run
 

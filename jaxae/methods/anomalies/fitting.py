@@ -40,6 +40,7 @@ from jaxae.training.trainers import AnySolver
 # These were chosen on the benchmark's tuning tables.
 LEVELS, TRIMS, MARGIN = (0.35, 0.7), (0.1, 0.35), 2
 RATE, STEPS = 0.012, 640
+FEWEST_STEPS, WORK = 192, 2**21  # steps times features: a very wide table gets fewer steps
 BRIEF = 3  # a trimmed member stops so many times sooner, before it learns rare rows
 SAMPLE_ROWS = 2048  # of each half
 
@@ -145,7 +146,8 @@ def _solvers(solver: AnySolver, source: Source) -> tuple[Solver, Solver]:
         return given, given
     if type(solver) is Adam and solver.learning_rate is None:
         given = Averaged(given.epochs, given.batch_size, RATE, given.steps)
-    steps = given.plan(source.rows, 1).steps if given.epochs or given.steps else STEPS
+    usual = min(max(WORK // source.head.features, FEWEST_STEPS), STEPS)
+    steps = given.plan(source.rows, 1).steps if given.epochs or given.steps else usual
     full = given.replace(epochs=None, steps=steps)
     return full, full.replace(steps=-(-steps // BRIEF))
 

@@ -33,8 +33,7 @@ def _distances(x: Array, centre: Array) -> Array:
 
 def repeats(x: Array) -> Array:
     """Which rows equal an earlier one, by a hash of their bits."""
-    bits = x.astype(jnp.float32).view(jnp.uint32)
-    marks = seeds.derive(bits, jnp.arange(x.shape[1])).sum(1, jnp.uint32)
+    marks = seeds.hashed(x.astype(jnp.float32))
     order = jnp.argsort(marks)
     return jnp.zeros(len(x), bool).at[order[1:]].set(jnp.diff(marks[order]) == 0)
 

@@ -32,6 +32,11 @@ def seed_of(key: Array) -> Array:
     return derive(derive(words[0], 0), words[-1])
 
 
+def hashed(rows: Array) -> Array:
+    """[rows, width] of any 32-bit type -> [rows] hashes of their bits."""
+    return derive(rows.view(jnp.uint32), jnp.arange(rows.shape[1])).sum(1, jnp.uint32)
+
+
 def keys(seeds: Array) -> Array:
     """[rows] seeds -> [rows] keys for `jax.random`."""
     return jax.vmap(jax.random.key)(seeds)

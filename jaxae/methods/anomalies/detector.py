@@ -158,5 +158,4 @@ def squares(whitening: Array, r: Array, gaps: Array) -> Array:
 def marks_of(z: Array) -> Array:
     """A hash of each row."""
     steps = jnp.where(jnp.isnan(z), 2**30, jnp.round(z * GRID).clip(-(2**29), 2**29))
-    bits = steps.astype(jnp.int32).view(jnp.uint32)
-    return seeds.derive(bits, jnp.arange(z.shape[1])).sum(1, jnp.uint32)
+    return seeds.hashed(steps.astype(jnp.int32))

@@ -197,12 +197,12 @@ def _stacked(found: list[frames.Column], categories: tuple[Categories | None, ..
 
 
 def read_table(
-    x: ArrayLike, weight: ArrayLike | None = None, name: str = "x"
+    x: ArrayLike, weight: ArrayLike | None = None, name: str = "x", misread: float = wild.RARE
 ) -> tuple[Columns, Data]:
     """How to read a table, and its cells before they are `scaled`.
 
     Each column of numbers is standardised without its wild values, but spans at most 10 units.
-    Rows of no `weight` are left out.
+    Rows of no `weight` are left out. Up to a share `misread` of a column may be in other units.
     """
     names = frames.names(x)
     categories: tuple[Categories | None, ...] = ()
@@ -219,7 +219,7 @@ def read_table(
     values.value_range(raw, name, gaps=True, columns=names)
     sample, numeric = _sample(raw, weight), np.array([not found for found in categories])
     xp = arrays.namespace(sample)
-    low, high, reach = wild.tame_range(sample, numeric)
+    low, high, reach = wild.tame_range(sample, numeric, misread)
     least, most = low - reach, high + reach
     if xp is np:
         low, high, gappy = wild.extremes(raw, weight, (low, high), (least, most))

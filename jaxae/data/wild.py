@@ -6,6 +6,7 @@ from jaxae.data import arrays, chunks
 from jaxae.data.arrays import Data
 
 WILD = 10  # times a column's range: a wider gap than this cuts off wild values
+UNITS = 40  # ranges: so far out, and so spread, are values in other units
 RARE = 0.05  # so large a share of the rows may be wild; more, only if they hold a sentinel or two
 
 
@@ -17,9 +18,12 @@ def is_nines(x: Data) -> Data:
     )
 
 
-def tame_range(sample: Data, numeric: np.ndarray) -> tuple[Data, Data, Data]:
-    """Each column's lowest and highest tame value, and how far beyond those the wild ones begin."""
-    low, high = -_highest_tame(-sample), _highest_tame(sample)
+def tame_range(sample: Data, numeric: np.ndarray, misread: float) -> tuple[Data, Data, Data]:
+    """Each column's lowest and highest tame value, and how far beyond those the wild ones begin.
+
+    Up to a share `misread` of a column may be in other units.
+    """
+    low, high = -_highest_tame(-sample, misread), _highest_tame(sample, misread)
     xp = arrays.namespace(sample)
     return low, high, xp.where(numeric & _is_varied(sample), WILD * (high - low), np.inf)
 
@@ -32,7 +36,7 @@ def _is_varied(ordered: Data) -> Data:
     return ends[1] > ends[0]
 
 
-def _highest_tame(sample: Data) -> Data:
+def _highest_tame(sample: Data, misread: float) -> Data:
     """The value under each column's first wild gap, or its highest; 0 if it has no value.
 
     The range is measured from the lower quartile of the distinct values, among which a sentinel
@@ -48,7 +52,17 @@ def _highest_tame(sample: Data) -> Data:
     is_sentinel &= (rank[-1] - rank <= 2) & (rows_above < count / 2)
     few = (rows_above <= RARE * count) | is_sentinel
     ends = (few & (ordered > base) & (gaps > WILD * (ordered - base))) | (rows_above == 0)
-    return xp.where(count > 0, xp.where(ends, ordered, np.inf).min(0), 0)
+    highest = xp.where(ends, ordered, np.inf).min(0)
+
+    # Values in other units leave no gap if their smallest are near 0, but they spread far wider.
+    lower, upper = (
+        xp.take_along_axis(ordered, (count - 1 - rows_above * i // 4).clip(0, len(ordered) - 1), 0)
+        for i in (3, 1)
+    )
+    ends = xp.minimum(lower - ordered, upper - lower) > UNITS * (ordered - base)
+    is_varied = rank > 0.4 * rank[-1]  # just above the base, any tail would seem far
+    ends &= (rows_above <= misread * count) & (ordered > base) & (lower <= highest) & is_varied
+    return xp.where(count > 0, xp.where(ends, ordered, highest).min(0), 0)
 
 
 def extremes(

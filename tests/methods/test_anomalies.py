@@ -256,13 +256,24 @@ def test_identical_gross_rows_are_flagged_though_they_tie(value, contamination):
     assert flags[100:].mean() < 0.01
 
 
-def test_a_tenth_of_a_column_in_other_units():
-    x = 10 + related(1000)
-    x[:100, 2] *= 1000
+@pytest.mark.parametrize("odd", [100, 180])
+def test_part_of_a_column_in_other_units(odd):
+    truth = (3.5 + related(1000)).clip(0.1)  # the smallest faulty values leave no wide gap
+    x = truth.copy()
+    x[:odd, 2] *= 1000
     estimator = AutoencoderDetector(random_state=0).fit(x)
-    assert (estimator.predict(x[:100]) == -1).all()
-    assert (estimator.feature_scores(x[:100]).argmax(1) == 2).all()
-    assert np.abs(estimator.expected_values(x[:100])[:, 2] / x[:100, 2]).max() < 0.01
+    assert (estimator.predict(x[:odd]) == -1).all()
+    assert (estimator.feature_scores(x[:odd]).argmax(1) == 2).all()
+    assert np.abs(estimator.expected_values(x[:odd]) - truth[:odd])[:, 2].mean() < 0.4
+
+
+def test_a_fault_is_named_among_many_columns_though_it_is_no_extreme_value(key):
+    rng = np.random.default_rng(0)
+    x = (rng.laplace(size=(1100, 30)) + np.zeros((20, 1, 1))).swapaxes(0, 1).reshape(1100, 600)
+    x += 0.05 * rng.normal(size=x.shape)
+    detector, _ = jaxae.fit_detector(key, x[:1000], (8,), solver=Adam(steps=30))
+    x[1000:, 7] += 2
+    assert (jaxae.anomaly_score(detector, x[1000:], per_feature=True).argmax(1) == 7).all()
 
 
 def test_a_long_tail_is_seldom_taken_for_a_separate_group():

@@ -65,6 +65,15 @@ def test_a_spike_and_a_stuck_sensor_score_highest_in_their_own_channels(model):
     assert_close(jaxae.anomaly_score(model, signal), scores.sum(1))
 
 
+def test_a_sensor_that_stuck_often_in_training_is_still_caught():
+    signal = sensors()[1][:, :2]
+    stuck = np.arange(100, 2000, 200)[:, None] + np.arange(30)
+    signal[stuck, 0] = signal[stuck[:, :1], 0]
+    model, _ = jaxae.fit_signal(jax.random.key(0), signal, 8, solver=Adam(steps=100))
+    scores = np.asarray(jaxae.anomaly_score(model, signal))
+    assert scores[stuck].min() > np.quantile(np.delete(scores, stuck), 0.99)
+
+
 def test_frames_come_back_in_their_own_order_and_a_model_is_saved(model, tmp_path):
     gappy = with_runs(sensors(300)[1], 4)
     expected, index = jaxae.restore_signal(model, gappy), pd.date_range("2020", periods=300)

@@ -11,6 +11,7 @@ from jaxae.methods.anomalies.detector import Blend, Detector, Normal, residual, 
 from jaxae.methods.anomalies.thresholds import GROSS
 
 WIDEST = 512  # features; beyond, a covariance for each member costs more than it tells
+WIDEST_NORMAL = 2048  # the rows' own covariance is needed only once
 RIDGE, RIDGE_ROWS = 0.03, 0.5  # of the mean variance; and more, for each feature to a row
 ROW_RIDGE = 0.02  # the same, for the rows' own covariance
 LEAST_SPREAD = 0.1
@@ -23,9 +24,14 @@ def _quantile(values: Array, share: float | Array) -> Array:
     return jnp.sort(values)[..., jnp.asarray(share * (values.shape[-1] - 1)).astype(int)]
 
 
-def _whitening(r: Array, kept: Array, ridge: Array) -> Array:
+def _weighed(r: Array, kept: Array, ridge: Array) -> tuple[Array, Array]:
+    """Rows whose products add up to the covariance of those `kept`, and the ridge in its units."""
     r = r * jnp.sqrt(kept / kept.sum())[:, None]
-    ridge = ridge * (r**2).sum(0).mean() + 1e-5
+    return r, ridge * (r**2).sum(0).mean() + 1e-5
+
+
+def _whitening(r: Array, kept: Array, ridge: Array) -> Array:
+    r, ridge = _weighed(r, kept, ridge)
     if r.shape[1] > WIDEST:
         return jax.lax.rsqrt((r**2).sum(0) + ridge)
     variances, vectors = jnp.linalg.eigh(r.T @ r)  # the symmetric root keeps features in place
@@ -58,12 +64,13 @@ def calibrated(detector: Detector, halves: Data, trims: Data, gains: Data, rows:
     if detector.trusting is not None:
         blend, total = _blend(scores, detector.trusting // 2, whole, z)
     normal = None
-    if width <= WIDEST:
+    if width <= WIDEST_NORMAL:
         highest = jnp.minimum(_quantile(total, 1 - LEAST_TRIM), GROSS * _quantile(total, USUAL))
         mean = (kept := total <= highest) @ whole / kept.sum()
         spread = whole.std(0).clip(LEAST_SPREAD)  # a column that never varied gets the least ridge
-        root = _whitening((whole - mean) / spread, kept, ROW_RIDGE + crowding / 5) / spread
-        normal = Normal(mean, root.T @ root)
+        r, ridge = _weighed((whole - mean) / spread, kept, ROW_RIDGE + crowding / 5)
+        precision = jnp.linalg.inv(r.T @ r + ridge * jnp.eye(width, dtype=r.dtype))
+        normal = Normal(mean, precision / spread / spread[:, None])
     return detector.replace(whitening=whitening, blend=blend, normal=normal)
 
 

@@ -8,6 +8,7 @@ from jaxae.methods.anomalies.detector import Detector, shared
 
 MOST_SUSPECTS = 4
 SUSPICIOUS = 3.0  # deviations from what the rest of the row suggests
+RESIDUAL_WEIGHT = 10.0  # a typical row's whole score counts as a little more than a mild suspect
 UNSEEN = 10.0**2  # the squared surprise of a new category
 
 
@@ -35,15 +36,13 @@ def _without_suspects(detector: Detector, z: Array) -> tuple[Array, Array]:
 
 
 def column_scores(detector: Detector, cells: Array) -> Array:
-    """The suspects get what the score falls by without them, and the residuals share the rest."""
+    """A row's score is shared by the suspects, and by the residuals that are left without them."""
     z, voices = detector.features(cells), detector.voices(cells)
     if detector.normal is None:
         return detector.by_column(detector.scores(z, voices))
     rest, found = _without_suspects(detector, z)
     before, after = jax.lax.map(lambda z: detector.scores(z, voices), jnp.stack([z, rest]))
-    total = before.sum(1)
-    fall = (total - after.sum(1)).clip(0)
-    return shared(total, detector.by_column(after) + shared(fall, found))
+    return shared(before.sum(1), found + RESIDUAL_WEIGHT * detector.by_column(after))
 
 
 def expected_features(detector: Detector, cells: Array) -> Array:

@@ -91,7 +91,7 @@ def fit_detector(
     levels = [settings.number("corruption", level) for level in levels]  # type: ignore[misc]
     sizes = tuple(settings.count("hidden", size) for size in np.atleast_1d(hidden))
     seed, (least, *trims) = seeds.seed_of(settings.key(key)), _trims(contamination)
-    columns, source = opened(x, sample_weight)
+    columns, source = opened(x, sample_weight, max([least, *trims]))
     if (rows := source.head.rows) < 2:
         raise ValueError(f"a detector needs 2 rows or more; got {rows}")
     held_out = None if validation is None else tame(columns, validation, None, "validation x")

@@ -22,20 +22,20 @@ def tame(columns: Columns, x: ArrayLike, weight: Data | None, name: str = "x") -
     return tables.checked(features, None, weight, gaps=True, name=name)
 
 
-def _read(x: ArrayLike, weight: ArrayLike | None) -> tuple[Columns, Data]:
+def _read(x: ArrayLike, weight: ArrayLike | None, misread: float) -> tuple[Columns, Data]:
     """A change in a constant column is at least as odd as the rarest value of any other."""
-    columns, raw = read_table(x, weight)
+    columns, raw = read_table(x, weight, misread=misread)
     return columns.rescaled(0, 1 / (1 + (WIDEST - 1) * (columns.low == columns.high))), raw
 
 
-def opened(x: Rows, weight: Rows | None) -> tuple[Columns, Source]:
+def opened(x: Rows, weight: Rows | None, misread: float) -> tuple[Columns, Source]:
     if not sources.is_stream(x):
-        columns, raw = _read(x, weight)  # type: ignore[arg-type]
+        columns, raw = _read(x, weight, misread)  # type: ignore[arg-type]
         cells = columns.tamed(columns.scaled(raw))
         columns.require_values(cells.reshape(-1, cells.shape[-1]))
         return columns, sources.opened(columns.one_hot(cells), None, weight, gaps=True)
     source = sources.opened(x, None, weight, gaps=True).repeatable()
-    columns, _ = _read(source.head.examples.x, source.head.examples.weight)
+    columns, _ = _read(source.head.examples.x, source.head.examples.weight, misread)
     scaled = source.then(lambda table: tame(columns, table.examples.x, table.examples.weight))
     return columns.replace(names=source.head.names), scaled
 

@@ -39,9 +39,9 @@ def anomaly_score(
 ) -> Array:
     """How odd each row is; higher is odder. `per_feature` splits each score over the columns.
 
-    For a `Detector`, a typical training row scores about 1, and a faulty column gets what the score
-    would fall by without it. For an autoencoder or a stack, the score is the squared
-    reconstruction error.
+    For a `Detector`, a typical training row scores about 1, and most of a score goes to the
+    columns that the rest of the row does not explain. For an autoencoder or a stack, the score is
+    the squared reconstruction error.
 
     For a model from `fit_signal`, `x` is a signal, and each time step gets a score. A spike scores
     high, and so does a channel that stays still for longer than it used to.

@@ -6,6 +6,7 @@ from flax import struct
 from jaxae.data.arrays import Data
 
 STILL = 0.03  # of a channel's usual step: a smaller change is none
+ORDINARY, GAIN = 12.0, 2.0  # a surprise counts beyond the first, and then so many times
 LEAST_CHANCE, HABIT = 0.1, 3  # fewer runs than that may all be faults
 
 
@@ -16,15 +17,17 @@ class Stillness(struct.PyTreeNode):
     chances: Data
 
     def surprises(self, cells: np.ndarray, step: np.ndarray) -> np.ndarray:
-        """For each sample, −2 log of the chance of a still run as long as the one it is in."""
+        """For each sample, from −2 log of the chance of a still run as long as the one it is in.
+
+        Channels are often calm together, so they share the score of the most surprising one.
+        """
         found = np.zeros(cells.shape)
         each = zip(cells.T, step, np.asarray(self.rest), np.asarray(self.chances), strict=True)
         for i, (channel, usual, rest, chances) in enumerate(each):
             lengths, elsewhere = _runs(channel, usual, rest)
-            found[:, i] = (-2 * (lengths - 2).clip(0) * np.log(chances[1 * elsewhere])).repeat(
-                lengths
-            )
-        return found
+            surprise = -2 * (lengths - 2).clip(0) * np.log(chances[1 * elsewhere])
+            found[:, i] = GAIN * (surprise - ORDINARY).clip(0).repeat(lengths)
+        return found * (found.max(1) / found.sum(1).clip(1e-30))[:, None]
 
 
 def _runs(channel: np.ndarray, step: float, rest: float) -> tuple[np.ndarray, np.ndarray]:
@@ -35,7 +38,7 @@ def _runs(channel: np.ndarray, step: float, rest: float) -> tuple[np.ndarray, np
 
 def _chance(lengths: np.ndarray) -> float:
     """The longest runs are cut short, since the training signal may itself have been stuck."""
-    return max(1 - 1 / (lengths.clip(max=3 * np.quantile(lengths, 0.75)) - 1).mean(), LEAST_CHANCE)
+    return max(1 - 1 / (lengths.clip(max=5 * np.median(lengths)) - 1).mean(), LEAST_CHANCE)
 
 
 def fit_stillness(cells: np.ndarray, step: np.ndarray) -> Stillness:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import jax
+import platformdirs
 
 import jaxae
 from jaxae import datasets, recipes
@@ -191,8 +192,21 @@ def _terse_messages() -> Iterator[None]:
         logging.disable(disabled)
 
 
+def _keep_compiled_programs() -> None:
+    """In the user's cache folder, unless they have chosen another, or that cannot be written."""
+    folder = platformdirs.user_cache_path("jaxae") / "compiled"
+    with contextlib.suppress(OSError):
+        if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+            folder.mkdir(0o700, parents=True, exist_ok=True)  # whoever can write here can run code
+            tempfile.TemporaryFile(dir=folder).close()
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    if argv is None:  # the process is ours
+        _keep_compiled_programs()
     try:
         with _terse_messages():
             _train(args)

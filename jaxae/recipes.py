@@ -12,11 +12,12 @@ from jaxae import inference
 from jaxae.core import names
 from jaxae.core.models import Classifier, Stack
 from jaxae.core.objective import Objective
+from jaxae.core.pytrees import static
 from jaxae.data import arrays, chunks, provenance, settings, tables, values
 from jaxae.data.columns import read_table
 from jaxae.datasets import Dataset
 from jaxae.methods.radius import choose_radius, largest_radius
-from jaxae.solvers.adam import Adam
+from jaxae.solvers.adam import FEWEST_STEPS, Adam
 from jaxae.solvers.lbfgs import LBFGS
 from jaxae.training.classifiers import finetune, fit_head
 from jaxae.training.evaluation import loss
@@ -44,6 +45,15 @@ class AtMost(float):
     """
 
 
+class _Brief(Adam):
+    """Stops sooner than the default, which must allow for models that are slower to converge."""
+
+    fewest: int = static(400)
+
+    def _usual_steps(self, work: int) -> int:
+        return max(2**32 // work, self.fewest)
+
+
 _TEXTBOOK_DECAY = 3e-3
 _TEXTBOOK = Objective(sparsity=0.1, sparsity_weight=3.0, weight_decay=_TEXTBOOK_DECAY)
 
@@ -55,9 +65,9 @@ def sparse(data: Dataset) -> Recipe:
     return Recipe(
         (200, 200),
         _TEXTBOOK.replace(weight_decay=weight_decay),
-        pretrain={},
+        pretrain={"solver": _Brief()},
         fit_head={"solver": Adam(steps=400)},
-        finetune={"label_smoothing": 0.1},
+        finetune={"solver": _Brief(fewest=FEWEST_STEPS), "label_smoothing": 0.1},
     )
 
 

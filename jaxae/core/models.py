@@ -41,7 +41,8 @@ class Dense(struct.PyTreeNode):
 
     def preactivate(self, x: Array) -> Array:
         x, w, b = self.operands(x)
-        return x @ w if b is None else x @ w + b
+        with jax.named_scope(sparse.LAYER_SCOPE):
+            return x @ w if b is None else x @ w + b
 
     def activate(self, a: Array) -> Array:
         return names.activation(self.activation, self.k)(a)

@@ -155,6 +155,8 @@ class Objective(struct.PyTreeNode):
 
     def code_mean(self, step: int | Array) -> Scalar:
         """The mean activation that the KL term asks for, or 0 without it."""
+        if self.sparsity_weight is None:
+            return 0.0
         return at_step(self.sparsity, step) * (at_step(self.sparsity_weight, step) > 0)
 
     def scales(self, model: Model, batch: Batch) -> Scales:

@@ -17,6 +17,8 @@ from jaxae.core.selection import at, exactly_largest
 LEAST_WIDTH, LEAST_WEIGHTS = 24, 2**17
 PIECE = 32  # rows
 
+LAYER_SCOPE = "jaxae_layer"  # marks a layer's product in a traced program
+
 
 class Sparse(NamedTuple):
     """Row i has `values[i]` at `indices[i]`, which are distinct, and is zero elsewhere."""

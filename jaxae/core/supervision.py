@@ -39,7 +39,9 @@ class Supervision(struct.PyTreeNode):
     def __call__(self, model: Classifier, batch: Batch, pooled: object = None) -> tuple[Array, Aux]:
         h = self._corrupted(batch)
         for depth, encoder in enumerate(model.encoders):
-            h = noises.dropout(batch, encoder(h), batch.now(self.dropout), depth)
+            h = encoder(h)
+            if self.dropout is not None:
+                h = noises.dropout(batch, h, batch.now(self.dropout), depth)
         terms = {
             self.error_name: batch.mean(self._errors(model, batch, model.head(h))),
             "weight_decay": batch.now(self.weight_decay) * penalties.decay([model.head]),
@@ -51,6 +53,8 @@ class Supervision(struct.PyTreeNode):
         return jnp.asarray(sum(terms.values())), Aux(terms)
 
     def _corrupted(self, batch: Batch) -> Array:
+        if self.corruption is None:
+            return batch.x
         return names.noise(self.noise)(batch, batch.now(self.corruption))[0]
 
     def _errors(self, model: Classifier, batch: Batch, outputs: Array) -> Array:

@@ -6,6 +6,7 @@ A whole run can take two seconds on a CPU and less on a GPU, so compilation is m
 import collections
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Generic, ParamSpec, TypeAlias
 
@@ -15,16 +16,19 @@ import numpy as np
 from jax import Array
 
 from jaxae.core.pytrees import T
+from jaxae.data.interpreter import MOST_WORK, Script, script_of
 
 P = ParamSpec("P")
-Options: TypeAlias = Mapping[str, int]
+Options: TypeAlias = Mapping[str, int | str]
 
 # For small programs: this compiles about twice as soon.
 LIGHT: Options = {"xla_cpu_use_fusion_emitters": False}
-# For programs that run once: these compile several times sooner, and run a little slower.
+# For a `SetUp` that NumPy cannot run: these compile several times sooner, and run a little slower.
 ONCE: Options = {"xla_backend_optimization_level": 0, **LIGHT}
 # For inner loops: use AVX-512 where there is any.
 HOT: Options = {"xla_cpu_prefer_vector_width": 512}
+# For a loop over steps: each scalar that is lifted out of it would be a kernel more to compile.
+STEPS: Options = {**HOT, "xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 # Trying out generated kernels for each product takes several times longer than compiling.
 _GPU: Options = {"xla_gpu_enable_triton_gemm": False}
 
@@ -81,7 +85,7 @@ def on_cpu() -> bool:
 
 
 @functools.cache
-def _is_known(name: str, value: int) -> bool:
+def _is_known(name: str, value: int | str) -> bool:
     """XLA drops options from one release to the next, and refuses those that it does not know."""
     try:
         _probe.lower().compile({name: value})  # type: ignore[dict-item]
@@ -131,6 +135,44 @@ class Program(Generic[P, T]):
         lowered = self._for(args).lower(*args, **kwargs)
         (thread := threading.Thread(target=lowered.compile)).start()
         self._compiling = thread
+
+
+class SetUp(Program[P, T]):
+    """A program that runs about once, and so is left to NumPy, unless it is large or unusual."""
+
+    def __init__(self, fn: Callable[P, T], static: tuple[int, ...]):
+        super().__init__(fn, ONCE, static, ())
+        self._static = static
+        self._scripts = weakref.WeakKeyDictionary[object, Script]()
+
+    def _on_host(self, args: tuple[object, ...]) -> Callable[[], T] | None:
+        leaves = jax.tree.leaves([arg for i, arg in enumerate(args) if i not in self._static])
+        if tracing(leaves) or not jax.sharding.get_abstract_mesh().empty:
+            return None
+        if any(getattr(leaf, "committed", False) for leaf in leaves):  # results must go there too
+            return None
+        traced = self._plain.trace(*args)
+        if (script := self._scripts.get(traced.jaxpr)) is None:
+            script = self._scripts[traced.jaxpr] = script_of(traced.jaxpr)
+
+        def run() -> T:
+            with np.errstate(all="ignore"):
+                results = [np.array(result) for result in script.run(*leaves)]
+            return jax.tree.unflatten(jax.tree.structure(traced.out_info), jax.device_put(results))
+
+        return run if script.work <= MOST_WORK else None
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        run = None if kwargs else self._on_host(args)
+        return run() if run else super().__call__(*args, **kwargs)
+
+    def expect(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        if not self._on_host(args):
+            super().expect(*args, **kwargs)
+
+
+def set_up(*static: int) -> Callable[[Callable[P, T]], SetUp[P, T]]:
+    return lambda fn: SetUp(fn, static)
 
 
 def jit(

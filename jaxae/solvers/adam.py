@@ -10,7 +10,7 @@ from flax import struct
 from jax import Array
 
 from jaxae.core.pytrees import Scalar, static
-from jaxae.data import settings
+from jaxae.data import products, settings
 from jaxae.data.chunks import power_of_two
 from jaxae.solvers import coordinates
 from jaxae.solvers.coordinates import Chart, Coordinates
@@ -20,7 +20,7 @@ from jaxae.solvers.protocol import Function, Metrics, Plan, Status, Survey
 LEARNING_RATE = 0.018
 MOMENTUM, SECOND_MOMENTUM = 0.8, 0.985
 WARM_UP, LEAST_WARM_UP = 0.02, 4  # a share of the steps, and so many more
-FEWEST_STEPS, MOST_STEPS = 520, 2000  # the first is what MNIST's layer 1 needs
+FEWEST_STEPS, MOST_STEPS = 520, 2000  # the first is what fine-tuning needs on MNIST
 BATCH_SIZES = {2**14: 512, 2**12: 256, 0: 128}  # from so many rows up
 WORK = 2**35  # rows times weights in a run: about a second on a CPU, which small models may use
 EPSILON = 1e-10  # below any gradient of a loss that is divided by its baseline
@@ -46,6 +46,8 @@ class Adam(struct.PyTreeNode):
     learning_rate: Scalar | None = None
     steps: int | None = static(None)
 
+    narrows = True  # its layers' inputs are centred, and so safe in bfloat16
+
     @property
     def counts_epochs(self) -> bool:
         return self.steps is None
@@ -69,9 +71,11 @@ class Adam(struct.PyTreeNode):
         size = self.batch_size or next(b for least, b in BATCH_SIZES.items() if rows >= least)
         if self.epochs:
             return Plan(math.ceil(self.epochs * rows / min(size, rows)), size)
-        affordable = WORK // (min(size, power_of_two(rows)) * weights)
-        default = max(math.ceil(rows / size), min(max(affordable, FEWEST_STEPS), MOST_STEPS))
-        return Plan(self.steps or default, size)
+        usual = min(self._usual_steps(min(size, power_of_two(rows)) * weights), MOST_STEPS)
+        return Plan(self.steps or max(math.ceil(rows / size), usual), size)
+
+    def _usual_steps(self, work: int) -> int:
+        return max(WORK // work, FEWEST_STEPS)
 
     def schedule(self, steps: Array) -> optax.Schedule:
         peak = LEARNING_RATE if self.learning_rate is None else self.learning_rate
@@ -105,7 +109,10 @@ class Adam(struct.PyTreeNode):
             value, metrics = function(variables.coordinates.model(params))
             return value * variables.unit, metrics
 
-        (value, metrics), gradient = jax.value_and_grad(evaluate, has_aux=True)(variables.params)
+        both, params = jax.value_and_grad(evaluate, has_aux=True), variables.params
+        (value, metrics), gradient = (
+            products.narrowed(both, params) if self.narrows else both(params)
+        )
         updates, optimizer = self.transformation(variables.steps).update(
             gradient,
             variables.optimizer,

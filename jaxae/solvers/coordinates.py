@@ -26,6 +26,7 @@ WHITENED_OUTPUT_GAIN = 0.6  # the last layer's steps, beside the others'
 PACE = 0.25  # of Adam's steps, beside those of a lone bounded layer
 BIAS_GAIN = 6.0  # a bias's step, beside a weight's
 MOST_COHERENCE = 200.0  # past this, wide or correlated inputs take smaller steps
+DAMPED, DAMPING_RIDGE = 24, 0.3  # directions of a lone encoder's inputs; added to their variances
 NEAR = 4.0  # units; about what a run of 2,000 steps can cover, at 0.002 a step
 CODE_SPREAD = 0.25  # the least assumed of sigmoid codes, which may have yet to fill their range
 # An 8-layer stack from a random start collapsed at the usual pace; it halves past 6 layers.
@@ -41,16 +42,21 @@ class Chart(Protocol):
 
 
 class Frame(struct.PyTreeNode):
-    """One layer's origin and units: U is `inputs` (a diagonal or a matrix) times `outputs`."""
+    """One layer's origin and units.
+
+    U is `inputs` (a diagonal or a matrix) times I − D Dᵀ, for any `damping` D, times `outputs`.
+    """
 
     centre: Array
     at_centre: Array  # c₀, the first preactivations there
     inputs: Array
     outputs: Array
     bias: Array
+    damping: Array | None = None
 
     def matrix(self, origin: Array, offset: Array) -> Array:
-        v = offset * self.outputs
+        v = offset if self.damping is None else offset - self.damping @ (self.damping.T @ offset)
+        v *= self.outputs
         return origin + (self.inputs @ v if self.inputs.ndim == 2 else self.inputs[:, None] * v)
 
     def layer(self, layer: Dense, w: Array, offset: Array) -> Dense:
@@ -100,6 +106,7 @@ def centred(model: T, survey: Survey, whiten: bool) -> Coordinates[T]:
     target, frames = models.as_outputs(survey.target, ran[-1].w.shape[1]) if ran else None, {}
     # A lone layer of bounded units recovers from large steps; ReLUs die, and deep stacks saturate.
     lone = target is not None and len(ran) == 2 and activations.saturates(ran[0].unit)
+    is_tied = any(layer.w is None for layer in stored)
     pace = 1 if lone else PACE / 2 ** min(max(len(ran) - SHALLOW_LAYERS, 0), MOST_HALVINGS)
     for depth, (layer, (i, x)) in enumerate(zip(ran, survey.inputs.items(), strict=True)):
         centre, spread = moments(x)
@@ -113,15 +120,18 @@ def centred(model: T, survey: Survey, whiten: bool) -> Coordinates[T]:
         unit, bias_unit = _units(layer, x, target, last)
         inputs, z = 1 / spread, (x - x.mean(0)) / spread
         gain: float | Array
+        damping = None
         if whiten:
             gain = bias = WHITENED_OUTPUT_GAIN if last else 1.0
             if len(centre) <= WIDEST_WHITENED:
                 inputs = inputs[:, None] * _whitening(z)
         else:
+            if lone and not depth and not is_tied and len(centre) > DAMPED:
+                damping = _damping(z)
+                z -= z @ damping @ damping.T
             gain, bias = pace * jnp.minimum(1, MOST_COHERENCE / _coherence(z)), pace * BIAS_GAIN
-        frames[i] = Frame(
-            centre, Dense.preactivate(layer, centre), inputs, gain * unit, bias * bias_unit
-        )
+        at_centre = Dense.preactivate(layer, centre)
+        frames[i] = Frame(centre, at_centre, inputs, gain * unit, bias * bias_unit, damping)
     return Coordinates(model, frames, 1.0 if whiten else PACE)
 
 
@@ -146,6 +156,14 @@ def _coherence(z: Array) -> Array:
     direction = z[:16] @ z.T @ z
     direction /= jnp.linalg.norm(direction, axis=1, keepdims=True) + 1e-30
     return jnp.sqrt(z.shape[1] * ((z @ direction.T) ** 2).mean(0).max())
+
+
+def _damping(z: Array) -> Array:
+    """D, for which I − D Dᵀ levels the leading variances of `z`. Levelling all costs too much."""
+    basis = jnp.linalg.qr(z.T @ (z @ z[:DAMPED].T).astype(float))[0]
+    variances, turn = jnp.linalg.eigh((z @ basis).T @ (z @ basis) / len(z))
+    variances = variances.clip(0) + DAMPING_RIDGE
+    return (basis @ turn * jnp.sqrt(1 - jnp.sqrt(variances.min() / variances))).astype(z.dtype)
 
 
 def _whitening(x: Array) -> Array:

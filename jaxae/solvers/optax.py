@@ -24,6 +24,8 @@ class Optax(Adam):
 
     optimizer: Optimizer | None = static(None)
 
+    narrows = False
+
     def checked(self) -> Self:
         if not isinstance(self.optimizer, Optimizer):
             raise ValueError("Optax needs an optimizer, as in Optax(optimizer=optax.sgd(0.1))")

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxae.data.arrays import Data
-from jaxae.data.compilation import HOT, ONCE, jit, when
+from jaxae.data.compilation import STEPS, jit, set_up, when
 from jaxae.data.examples import Block
 from jaxae.data.protocols import Batching, Reader
 from jaxae.solvers.protocol import Metrics, Status
@@ -38,7 +38,7 @@ class Record(NamedTuple):
     validation: Array  # NaN unless it was measured at the block's end
 
 
-@jit(HOT, donated=(0,))
+@jit(STEPS, donated=(0,))
 def _run_block(state: State[object], block: Block, blank: Data) -> tuple[State[object], Array]:
     def one(i: Array, carry: tuple[State[object], Array]) -> tuple[State[object], Array]:
         state, metrics = step(carry[0], block.at(i))
@@ -47,7 +47,7 @@ def _run_block(state: State[object], block: Block, blank: Data) -> tuple[State[o
     return jax.lax.fori_loop(0, block.steps, one, (state, jnp.asarray(blank)))
 
 
-@jit(ONCE)
+@set_up()
 def _judged(
     best: Best, status: Array, model: object, loss: Array, patience: int
 ) -> tuple[Best, Array]:

@@ -15,7 +15,7 @@ from jaxae.core.pytrees import Scalar
 from jaxae.core.starts import Design
 from jaxae.data import networks, settings, sources
 from jaxae.data.arrays import Data, owned
-from jaxae.data.compilation import ONCE, jit
+from jaxae.data.compilation import set_up
 from jaxae.data.sources import Rows
 
 SAMPLE_ROWS = 1024
@@ -147,7 +147,7 @@ def _keeps_shapes(design: Design) -> Design:
     return design
 
 
-@jit(ONCE)
+@set_up()
 @jax.default_matmul_precision("highest")
 def layer(
     seed: Array, design: Design, x: Data, target: Data | None, sparsity: Scalar
@@ -164,4 +164,4 @@ def drawn_layer(
     return Dense(w, np.zeros(outputs, "f"), activation)  # type: ignore[arg-type]
 
 
-head = jit(ONCE, static=(1, 2, 3))(starts.head)
+head = set_up(1, 2, 3)(starts.head)

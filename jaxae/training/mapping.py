@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxae.data import chunks, sharding
 from jaxae.data.arrays import owned
 from jaxae.data.chunks import Result
-from jaxae.data.compilation import HOT, jit, on_cpu, tracing
+from jaxae.data.compilation import STEPS, jit, on_cpu, tracing
 
 Case = TypeVar("Case")
 Shared = TypeVar("Shared")
@@ -22,7 +22,7 @@ SMALL_BYTES = 2**21  # on a CPU, vmap gains only while all the cases' arrays sta
 WORKSPACE_BYTES = 2**26  # allowed for what a case makes inside its loops
 
 
-@jit(HOT, static=(0, 1, 2, 3))
+@jit(STEPS, static=(0, 1, 2, 3))
 def _run(
     fn: Callable[[Case, Shared, Static], Result],
     static: Static,

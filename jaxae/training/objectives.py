@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ from jaxae.data.sources import Rows
 from jaxae.data.tables import Table
 
 Validation: TypeAlias = Rows | tuple[Rows | None, ...]
+BuiltIn = TypeVar("BuiltIn", Objective, Supervision)
 
 
 class Output(NamedTuple):
@@ -178,7 +179,7 @@ def supervision(loss: Supervision) -> Supervision:
         raise ValueError('a classifier has no fill for noise="missing"; use "mask"')
     if isinstance(loss, Regression) and not is_off(loss.label_smoothing):
         raise ValueError("a regressor has no labels to smooth; leave out label_smoothing")
-    return settings.numbers_of(loss)
+    return _without_zeros(settings.numbers_of(loss), "dropout")
 
 
 def for_units(
@@ -194,27 +195,26 @@ def for_units(
         )
     if objective.emphasis is not None and noise.touches_all:
         raise ValueError("Gaussian noise touches every entry, so none has emphasis; leave it out")
-    if any(activations.is_sparse(unit) for unit, _ in layers):
-        objective = _without_zeros(objective)
     for unit, width in layers:
         if objective.contraction is not None and not _is_elementwise(unit, width):
             raise ValueError("contraction needs an activation that treats each unit by itself")
         if not activations.is_probability(unit):
             objective = _without_kl(objective, names.title(unit))
-    return objective
+    return _without_zeros(objective, "weight_decay", "l1", "contraction", "sparsity_weight")
 
 
-def _without_zeros(objective: Objective) -> Objective:
-    """Under `jit` a term of weight 0 is still computed, and these are dense."""
-    unused = [n for n in ("weight_decay", "l1", "contraction") if is_off(getattr(objective, n))]
-    return objective.replace(**dict.fromkeys(unused))
+def _without_zeros(loss: BuiltIn, *weights: str) -> BuiltIn:
+    """Under `jit`, a term or a noise of weight 0 would still be compiled and computed."""
+    noise = names.noise(loss.noise)
+    weights += ("corruption",) if noise.is_probability and not noise.leaves_gaps else ()
+    return loss.replace(**{name: None for name in weights if is_off(getattr(loss, name))})
 
 
 def _without_kl(objective: Objective, title: str) -> Objective:
     weight = objective.sparsity_weight
     return objective.replace(
         sparsity_weight=required(
-            not callable(weight) and weight == 0,
+            weight is None or (not callable(weight) and weight == 0),
             weight,
             lambda: (
                 f"KL sparsity (sparsity_weight) needs sigmoid units, got {title}; use an L1 "

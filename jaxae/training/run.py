@@ -14,7 +14,7 @@ from jaxae.core.own_loss import OwnLoss
 from jaxae.core.pytrees import learnt, schedules
 from jaxae.data import chunks, provenance, settings, sharding
 from jaxae.data.arrays import Data, namespace
-from jaxae.data.compilation import ONCE, jit, on_cpu, spoilt, tracing
+from jaxae.data.compilation import on_cpu, set_up, spoilt, tracing
 from jaxae.data.examples import Examples, Layout
 from jaxae.data.protocols import Batching
 from jaxae.data.streams import StreamError
@@ -177,7 +177,7 @@ def _result(task: Task, plan: Plan, start: Start, outcome: Outcome) -> tuple[obj
     return model, jax.device_put(History(loss, steps, status, validation, terms))  # type: ignore[arg-type]
 
 
-@jit(ONCE)
+@set_up()
 @jax.default_matmul_precision("highest")
 def _finished(
     progress: Progress, status: Data | np.int32, sample: Examples, step: int

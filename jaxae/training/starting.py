@@ -15,7 +15,7 @@ from jaxae.core.pytrees import T, float_type
 from jaxae.core.seeds import seed_of
 from jaxae.data import settings
 from jaxae.data.arrays import Data, owned
-from jaxae.data.compilation import ONCE, jit, marked, tracing
+from jaxae.data.compilation import marked, set_up, tracing
 from jaxae.data.examples import Examples
 from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
@@ -140,7 +140,7 @@ def _with_fill(model: T, fill: Data | None) -> T:
     return type(model)([filled(bottom, fill), *(filled(part, None) for part in upper)])  # type: ignore[call-arg]
 
 
-@jit(ONCE)
+@set_up()
 @jax.default_matmul_precision("highest")
 def _start(
     model: object, solver: Solver, context: Context, sample: Examples, steps: int | Array

@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxae.core.models import Stack
 from jaxae.data.arrays import Data
-from jaxae.data.compilation import ONCE, jit
+from jaxae.data.compilation import set_up
 from jaxae.methods.anomalies.detector import Blend, Detector, Normal, residual, squares
 from jaxae.methods.anomalies.thresholds import GROSS
 
@@ -38,7 +38,7 @@ def _whitening(r: Array, kept: Array, ridge: Array) -> Array:
     return vectors * jax.lax.rsqrt(variances.clip(0) + ridge) @ vectors.T
 
 
-@jit(ONCE)
+@set_up()
 @jax.default_matmul_precision("highest")
 def calibrated(detector: Detector, halves: Data, trims: Data, gains: Data, rows: int) -> Detector:
     """`halves` is [2, rows, features]; `trims` and `gains` are those that each member had."""

@@ -21,7 +21,7 @@ from jaxae.core.trimming import Trimmed
 from jaxae.data import arrays, settings
 from jaxae.data.arrays import Data
 from jaxae.data.columns import Columns
-from jaxae.data.compilation import ONCE, jit
+from jaxae.data.compilation import set_up
 from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
 from jaxae.methods.anomalies.calibration import calibrated
@@ -119,7 +119,7 @@ def fit_detector(
     return calibrated(detector, samples, kinds.trim, kinds.gain, rows), history  # type: ignore[arg-type]
 
 
-@jit(ONCE, static=(2,))
+@set_up(2)
 def _start(seed: Array, member: int, widths: tuple[int, ...]) -> tuple[Array, Stack]:
     """A member's seed and weights. The features are standardised, so no sample is needed."""
     seed, stack = seeds.derive(seed, member), []

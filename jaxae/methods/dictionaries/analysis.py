@@ -18,7 +18,7 @@ from jaxae.core.outliers import Usual
 from jaxae.core.pytrees import float_type
 from jaxae.core.sparse import Sparse
 from jaxae.data import arrays, averages, networks, settings, sources
-from jaxae.data.compilation import ONCE, jit
+from jaxae.data.compilation import set_up
 from jaxae.data.examples import Examples
 from jaxae.data.sources import Rows
 from jaxae.training.objectives import Needs, Output
@@ -117,13 +117,13 @@ def _means(fitted: tuple[Autoencoder, Usual], chunk: Examples) -> _Means:
     return _Means(*(weights @ values for values in by_row))
 
 
-@jit(ONCE)
+@set_up()
 @jax.default_matmul_precision("highest")
 def _usual(model: Autoencoder, sample: Examples) -> Usual:
     return outliers.usual(_batch(model, sample))
 
 
-@jit(ONCE)
+@set_up()
 def _summary(means: _Means) -> dict[str, Array]:
     # So many are not a few: a stream's first rows were unlike the rest.
     usual_share = means.counted[1] / means.counted[0]

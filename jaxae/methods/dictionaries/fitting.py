@@ -11,7 +11,7 @@ from jaxae.core.objective import Objective
 from jaxae.core.seeds import derive, seed_of
 from jaxae.data import settings
 from jaxae.data.arrays import Data
-from jaxae.data.compilation import ONCE, jit, required
+from jaxae.data.compilation import required, set_up
 from jaxae.data.sources import Rows
 from jaxae.data.tables import Table
 from jaxae.methods.dictionaries.layers import SideBySide
@@ -112,7 +112,7 @@ def _within_reach(table: Table) -> Table:
     return table.replace(value_range=value_range)
 
 
-@jit(ONCE, static=(3, 4, 5))
+@set_up(3, 4, 5)
 @jax.default_matmul_precision("highest")
 def _start(
     seed: Array, x: Data, target: Data | None, latents: int, k: int, kind: str

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
-import scipy.ndimage
+import scipy
 from jax import Array
 from numpy.typing import ArrayLike
 

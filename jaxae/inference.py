@@ -1,5 +1,6 @@
 """Running a model, checked and in chunks. Each function takes any leading axes, and jits."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -33,8 +34,8 @@ def run(
     """
     array = provenance.checked(model, x) if as_trained else arrays.array(x)
     rows = arrays.matrix(array[None] if array.ndim == 1 and len(array) else array, width)
-    values.require_finite(rows, gaps, frames.names(x))
-    result = chunks.map_rows(fn, model, rows, chunk)
+    check = functools.partial(values.require_finite, gaps=gaps, columns=frames.names(x))
+    result = chunks.map_rows(fn, model, rows, chunk, check)
     if array.ndim == 2:
         return result
     return jax.tree.map(

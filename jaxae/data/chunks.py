@@ -1,5 +1,6 @@
 """Passes over rows, in chunks of a few fixed shapes: flat memory, and no new compilation."""
 
+import itertools
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator
@@ -131,17 +132,26 @@ def _map_traced(fn: Callable[[T, Array], Result], model: T, x: Data, size: int) 
     return jax.lax.map(lambda row: _apply(fn, model, row), x, batch_size=size)
 
 
-def map_rows(fn: Callable[[T, Array], Result], model: T, x: Data, size: int = 0) -> Result:
+def map_rows(
+    fn: Callable[[T, Array], Result],
+    model: T,
+    x: Data,
+    size: int = 0,
+    check: Callable[[Data, int], None] = lambda rows, first: None,
+) -> Result:
     """`fn(model, x)`, `size` rows at a time, for an `fn` that treats each row by itself.
 
-    It has finished with any NumPy array by the time it returns.
+    `check(rows, first)` sees the rows on the way, so that a file is read only once.
+    This has finished with any NumPy array by the time it returns.
     """
     rows = len(x)
     size = size or (1 if rows == 1 else chunk_rows(rows, widest(model)))
     if rows == size or on_accelerator(x) or tracing(model, x):
+        check(x, 0)
         model, x = owned(model), private(floats(x)) if isinstance(x, np.ndarray) else x
         return _apply(fn, model, x) if rows == size else _map_traced(fn, model, x, size)
     if rows < size:
+        check(x, 0)
         result = _apply(fn, model, padded(np.asarray(x), size))
         return jax.tree.map(lambda part: jax.device_put(np.asarray(part)[:rows]), result)
 
@@ -150,7 +160,11 @@ def map_rows(fn: Callable[[T, Array], Result], model: T, x: Data, size: int = 0)
             output[start : start + size] = np.asarray(part)[: rows - start]
             release(output)
 
-    results = ((start, _apply(fn, model, padded(part, size))) for start, part in slices(x, size))
+    def begun(start: int, part: np.ndarray) -> tuple[int, Result]:
+        check(part, start)
+        return start, _apply(fn, model, padded(part, size))
+
+    results = itertools.starmap(begun, slices(x, size))
     pending = next(results)
     outputs = jax.tree.map(lambda a: like(x, (rows, *a.shape[1:]), a.dtype), pending[1])
     for following in results:  # one chunk is computed while the last is stored

@@ -18,7 +18,11 @@ _device_range = jax.jit(lambda x: (x.min(), x.max()))
 
 
 def value_range(
-    x: Data, name: str = "x", gaps: bool = False, columns: Sequence[str] | None = None
+    x: Data,
+    name: str = "x",
+    gaps: bool = False,
+    columns: Sequence[str] | None = None,
+    first: int = 0,
 ) -> Range:
     """The lowest and highest entry. Refuses infinity, and NaN unless `gaps` are expected."""
     if is_tracer(x):
@@ -35,15 +39,15 @@ def value_range(
         low = lowest(low, float(lowest.reduce(part, None)))
         high = highest(high, float(highest.reduce(part, None)))
         if not (low >= -_FLOAT32_MAX and high <= _FLOAT32_MAX):
-            raise _bad_entry(given, name, gaps, columns, start)
+            raise _bad_entry(given, name, gaps, columns, first + start)
     return float(low), float(high)
 
 
-def require_finite(x: Data, gaps: bool, columns: Sequence[str] | None) -> None:
-    """The check in `value_range`, with a shortcut for the latency of small inputs."""
+def require_finite(x: Data, first: int, gaps: bool, columns: Sequence[str] | None) -> None:
+    """The check in `value_range`, of the rows from `first`; with a shortcut for a few of them."""
     small = isinstance(x, np.ndarray) and x.size <= chunks.CHUNK_ENTRIES and x.dtype == np.float32
     if not (small and np.isfinite(x).all()) and not is_tracer(x):
-        value_range(x, "x", gaps, columns)
+        value_range(x, "x", gaps, columns, first)
 
 
 def _bad_entry(

@@ -8,7 +8,7 @@ import time
 import bench_tools as tools
 import jax
 import numpy as np
-from bench_tools import extra_megabytes, megabytes, typical
+from bench_tools import EPOCHS, extra_megabytes, megabytes, typical
 
 import jaxae
 from jaxae import Adam, Objective
@@ -50,9 +50,9 @@ def curve(data, lbfgs_steps=None):
     return {"curve": [(seconds, objective(report)) for seconds, report in reports]}
 
 
-def recipe(data, reference=True):
+def recipe(data, reference=True, seed=0):
     dataset = jaxae.datasets.Dataset(data.x, data.y, data.x_test, data.y_test, data.x.shape[1:])
-    cold, warm = (jaxae.recipes.train(KEY, dataset) for _ in range(2))
+    cold, warm = (jaxae.recipes.train(jax.random.key(seed), dataset) for _ in range(2))
     result = {
         "cold_s": cold.metrics["seconds"],
         "warm_s": warm.metrics["seconds"],
@@ -68,19 +68,19 @@ def recipe(data, reference=True):
     }
 
 
-def epoch(data, denoising):
-    """A whole call of five epochs, checks and set-up included, over five."""
+def epoch(data, denoising, hidden=200):
+    """From a whole call, checks and set-up included."""
     objective = Objective(0.3, error="cross_entropy") if denoising else SPARSE
-    model, x = jaxae.init(KEY, data.x, 200, tied=denoising), jax.device_put(data.x)
+    model, x = jaxae.init(KEY, data.x, hidden, tied=denoising), jax.device_put(data.x)
 
     def run():
-        return jax.block_until_ready(jaxae.fit(KEY, model, x, objective, Adam(5, 512)))
+        return jax.block_until_ready(jaxae.fit(KEY, model, x, objective, Adam(EPOCHS, 512)))
 
-    cold, warm = timed(run)[1] / 5, typical(run) / 5
+    cold, warm = timed(run)[1] / EPOCHS, typical(run, 3) / EPOCHS
     size = 500 if data.quick else 4096
     square, product = jax.random.normal(KEY, (size, size)), jax.jit(jax.numpy.matmul)
     limit = 2 * size**3 / typical(lambda: product(square, square).block_until_ready())
-    useful = 10 * data.x.size * 200 / warm  # two products forwards and three backwards
+    useful = 10 * data.x.size * hidden / warm  # two products forwards and three backwards
     speeds = {"GFLOP_s": useful / 1e9, "share_of_large_product": useful / limit}
     return {"cold_s": cold, "warm_s": warm} | speeds
 

@@ -6,7 +6,7 @@ import time
 import bench_tools as tools
 import numpy as np
 import torch
-from bench_tools import timed, typical
+from bench_tools import EPOCHS, timed, typical
 from torch.nn import functional
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,9 +35,9 @@ def dense(x, w, b):
     return torch.sigmoid(torch.addmm(b, x, w))
 
 
-def sparse_loss(params, x, decay=3e-3):
+def sparse_loss(params, x, decay=3e-3, centre=None):
     w, b, v, c = params
-    h = dense(x, w, b)
+    h = dense(x if centre is None else x - centre, w, b).float()
     mean = h.mean(0)
     kl = (0.1 * torch.log(0.1 / mean) + 0.9 * torch.log(0.9 / (1 - mean))).sum()
     error = functional.mse_loss(dense(h, v, c), x, reduction="sum") / (2 * len(x))
@@ -132,23 +132,75 @@ def adam_steps(params, loss, x, batches):
     return finished(params)
 
 
-def epoch(data, denoising):
-    torch.set_float32_matmul_precision(
-        "high" if DEVICE == "cuda" else "highest"
-    )  # as JAX's default
+def one_cycle(params, loss, rows, epochs, rate):
+    """Fused Adam in batches of 256; `loss` takes their indices."""
+    steps = int(epochs * rows) // 256
+    order = torch.cat([torch.randperm(rows, device=DEVICE) for _ in range(int(epochs) + 1)])
+    optimizer = torch.optim.Adam(params, rate, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps, pct_start=0.1)
+    for index in order[: 256 * steps].view(steps, 256):
+        optimizer.zero_grad()
+        loss(index).backward()
+        optimizer.step()
+        schedule.step()
+
+
+def adam_recipe(data, centred, length, seed):
+    """The recipe as one would write it today. Its rates were chosen on 10,000 training rows.
+
+    Its biases start at their targets, and if `centred` each layer subtracts its inputs' mean.
+    """
+    torch.manual_seed(seed)
+    torch.optim.SGD(start(1, 1))  # the first optimizer imports more of PyTorch
+    x, y, begin = tensor(data.x), tensor(data.y).long(), time.perf_counter()
+
+    def pretrained(x):
+        params, centre = start(x.shape[1], 200), x.mean(0) if centred else None
+        params[1].data.fill_(np.log(0.1 / 0.9))
+        params[3].data.copy_(torch.logit(x.mean(0), 1e-3))
+
+        def encoder(x):
+            return dense(x - centre if centred else x, *params[:2])
+
+        def loss(index):
+            return sparse_loss(params, x.index_select(0, index), centre=centre)
+
+        one_cycle(params, loss, len(x), 3 * length, 0.03)
+        with torch.no_grad():
+            return encoder, params[:2], encoder(x)
+
+    first, lower, codes = pretrained(x)
+    second, upper, codes = pretrained(codes)
+    head = torch.nn.Linear(200, int(y.max()) + 1, device=DEVICE)
+
+    def frozen_loss(index):
+        return functional.cross_entropy(head(codes.index_select(0, index)), y[index])
+
+    def loss(index):
+        scores = head(second(first(x.index_select(0, index))))
+        return functional.cross_entropy(scores, y[index], label_smoothing=0.1)
+
+    one_cycle([*head.parameters()], frozen_loss, len(x), 1, 0.1)
+    one_cycle([*lower, *upper, *head.parameters()], loss, len(x), 5 * length, 0.01)
+    seconds = finished(time.perf_counter)() - begin
+    guesses = head(second(first(tensor(data.x_test)))).argmax(1).cpu().numpy()
+    return {"seconds": seconds, "test_accuracy": (guesses == data.y_test).mean()}
+
+
+def epoch(data, denoising, hidden):
+    torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")  # as in JAX
     x, loss = tensor(data.x), denoising_loss if denoising else sparse_loss
 
     def run(loss):
-        order = torch.cat([torch.randperm(len(x), device=DEVICE) for _ in range(5)])
+        order = torch.cat([torch.randperm(len(x), device=DEVICE) for _ in range(EPOCHS)])
         return adam_steps(
-            start(x.shape[1], 200), loss, x, order[: len(order) // 512 * 512].view(-1, 512)
+            start(x.shape[1], hidden), loss, x, order[: len(order) // 512 * 512].view(-1, 512)
         )
 
-    compiled = loss if data.quick else torch.compile(loss)
-    return {
-        "eager_s": typical(lambda: run(loss)) / 5,
-        "compiled_s": typical(lambda: run(compiled)) / 5,
-    }
+    ways = {"float32_s": loss, "autocast_s": torch.autocast(DEVICE, torch.bfloat16)(loss)}
+    if not data.quick:
+        ways |= {f"compiled_{name}": torch.compile(way) for name, way in ways.items()}
+    return {name: typical(lambda way=way: run(way), 3) / EPOCHS for name, way in ways.items()}
 
 
 @torch.inference_mode()

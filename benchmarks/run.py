@@ -5,6 +5,7 @@ compilation cache. The peers need the `peers` extra; memory figures need Linux.
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -88,14 +89,36 @@ def plot(curves, target):
     figure.savefig(args.out / "objective-against-time.png", dpi=90)
 
 
+def adam(target=0.985):
+    """Medians of three seeds, in turns. PyTorch's run grows until it reaches the target."""
+    seeds = range(1 if args.quick else 3)
+
+    def median(runs, figure):
+        return np.median([run[figure] for run in runs])
+
+    for centred in (True, False):
+        for length in (1,) if args.quick else (0.7, 1, 1.4, 2, 2.8, 4):
+            peer = [
+                case("peers.adam_recipe", centred=centred, length=length, seed=s) for s in seeds
+            ]
+            if median(peer, "test_accuracy") >= target:
+                break
+        ours = [case("jaxae.recipe", reference=False, seed=seed) for seed in seeds]
+        reached = f"{median(ours, 'test_accuracy'):.2%} against {median(peer, 'test_accuracy'):.2%}"
+        for figure in ("cold_s", "warm_s"):
+            ratio(f"{centred=}, {figure}, {reached}", median(peer, "seconds"), median(ours, figure))
+
+
 def scipy():
     case("peers.scipy_lbfgs")
 
 
 def epochs():
-    for denoising in (False, True):
-        ours, peer = (case(f"{side}.epoch", denoising=denoising) for side in ("jaxae", "peers"))
-        ratio("one Adam epoch, warm", min(peer["eager_s"], peer["compiled_s"]), ours["warm_s"])
+    for hidden, denoising in itertools.product((200, 1000), (False, True)):
+        options = {"denoising": denoising, "hidden": hidden}
+        ours, peer = (case(f"{side}.epoch", **options) for side in ("jaxae", "peers"))
+        best = min(seconds for way, seconds in peer.items() if way.endswith("_s"))
+        ratio("one Adam epoch, warm", best, ours["warm_s"])
 
 
 def inference():
@@ -162,8 +185,8 @@ def against():
                 ratio(figure, *np.median([[run[figure] for run in pair] for pair in runs], 0))
 
 
-PARTS = [textbook, scipy, epochs, inference, memory, dictionary_memory, streaming, open_core]
-PARTS += [sweep, wide, estimators]
+PARTS = [adam, textbook, scipy, epochs, inference, memory, dictionary_memory, streaming]
+PARTS += [open_core, sweep, wide, estimators]
 with folder:
     for part in [against] if args.against else PARTS:
         if part.__name__ in (args.only or [part.__name__]):

@@ -1,11 +1,9 @@
 import contextlib
 import os
 import pathlib
-import tempfile
 
 # Set before JAX starts, here and in child processes. Several processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ["XDG_CACHE_HOME"] = (_cache := tempfile.TemporaryDirectory()).name  # not the user's
 
 import hypothesis
 import jax

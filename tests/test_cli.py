@@ -148,6 +148,21 @@ def test_warnings_are_one_line_and_no_global_state_changes(monkeypatch, capsys):
     assert global_state() == before
 
 
+def test_the_command_keeps_its_programs_for_the_next_run(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    kept = []
+    for out in ("first", "second"):
+        command = [sys.executable, "-m", "jaxae", "train", "--hidden", "8", "--out", out]
+        assert not subprocess.run(command, capture_output=True, check=True).stderr
+        kept.append(contents(tmp_path / "cache/jaxae/compiled"))
+    assert any("_run_block" in name for name in kept[0])
+    assert kept[0] == kept[1]
+    assert (tmp_path / "cache/jaxae/compiled").stat().st_mode & 0o077 == 0
+    first, second = (metrics(tmp_path / out)["layer_losses"] for out in ("first", "second"))
+    assert first == second
+
+
 # Signals itself at its n-th write of a file: after the bytes, before they are put in place.
 VICTIM = """
 import itertools, os, signal, sys

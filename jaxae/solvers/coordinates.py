@@ -163,7 +163,9 @@ def _damping(z: Array) -> Array:
     basis = jnp.linalg.qr(z.T @ (z @ z[:DAMPED].T).astype(float))[0]
     variances, turn = jnp.linalg.eigh((z @ basis).T @ (z @ basis) / len(z))
     variances = variances.clip(0) + DAMPING_RIDGE
-    return (basis @ turn * jnp.sqrt(1 - jnp.sqrt(variances.min() / variances))).astype(z.dtype)
+    damping = basis @ turn * jnp.sqrt(1 - jnp.sqrt(variances.min() / variances))
+    # In a constant input's row there is only rounding, which Adam would enlarge to whole steps.
+    return jnp.where((z != z[0]).any(0)[:, None], damping, 0).astype(z.dtype)
 
 
 def _whitening(x: Array) -> Array:

@@ -31,7 +31,7 @@ FUNCTIONS = {
     "shapes": lambda x: (
         jnp.stack([x.T, x.T], 1).reshape(-1),
         jnp.split(jnp.concatenate([x, x], 1), [3], 1),
-        lax.slice(x, (1, 0), (4, 5), (1, 2))[None, 1],
+        lax.slice(x, (1, 0), (4, 5), (1, 2))[None].squeeze(0),
         lax.reshape(x, (20,), (1, 0)),
         jnp.indices((2, 3)),
     ),

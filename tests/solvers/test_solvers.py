@@ -7,6 +7,7 @@ from reference import approx, assert_close, unexplained
 
 import jaxae
 from jaxae import LBFGS, Adam, Objective, Status
+from jaxae.solvers import coordinates
 
 SPARSE = Objective(sparsity_weight=1.0, weight_decay=1e-3)
 
@@ -102,3 +103,19 @@ def test_optimizers_that_need_more_are_refused_by_name(key, layer, x):
         jaxae.fit(key, layer, x, solver=optax.lookahead(optax.sgd(0.1), 5, 0.5))
     with pytest.raises(ValueError, match="dpsgd"):
         jaxae.fit(key, layer, x, solver=optax.contrib.dpsgd(0.1, 1.0, 1.0, 0))
+
+
+def test_damping_levels_the_leading_variances_and_leaves_the_rest():
+    rng = np.random.default_rng(0)
+    spreads = np.r_[100, 50, 30, np.full(37, 3.0)]
+    z = (rng.normal(size=(4096, 40)) * spreads) @ np.linalg.qr(rng.normal(size=(40, 40)))[0]
+    d = np.asarray(coordinates._damping(jnp.asarray(z)))
+    after = np.linalg.svd(z - z @ d @ d.T, compute_uv=False) / len(z) ** 0.5
+    np.testing.assert_allclose(after, 3, 0.12)
+
+
+def test_an_input_that_never_varies_keeps_its_weights(key, layer, x):
+    still = ~x.any(0)
+    assert still.any()
+    trained = jaxae.fit(key, layer, x)[0]
+    np.testing.assert_array_equal(trained.encoder.w[still], layer.encoder.w[still])

@@ -50,7 +50,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(
     ("change", "named"),
     [
         (lambda x: {"x": 1 - x}, r"data.*checksum"),
-        (lambda x: {"objective": Objective(0.2)}, "corruption was 0.0, and is now 0.2"),
+        (lambda x: {"objective": Objective(0.2)}, "corruption was None, and is now 0.2"),
         (lambda x: {"solver": Adam(steps=9)}, "solver.steps was 200, and is now 9"),
         (lambda x: {"key": jax.random.key(1)}, "key was"),
     ],

@@ -26,10 +26,10 @@ TERMS = ("reconstruction", "weight_decay", "sparsity", "l1", "contraction", "rev
 
 
 class Objective(struct.PyTreeNode):
-    """The built-in loss. Numbers are leaves, so a new value compiles nothing.
+    """The built-in loss. Numbers are leaves, so a new value of a term in use compiles nothing.
 
     Any number may be a schedule: a function of the step, such as `optax.linear_schedule(...)`.
-    A setting that is None is left out of the program, and costs no time.
+    A weight that is 0 or None is left out of the program, and costs no time.
 
     - `corruption`, `noise`: the level and kind of input noise; see `corrupt`. With
       `noise="missing"` the data may itself hold NaN, which is left out of the error.

@@ -128,12 +128,13 @@ def test_jit_and_vmap_equal_plain_calls(key, layer, x, solver):
 @SOLVERS
 @may_learn_nothing
 def test_new_numbers_compile_nothing(compilations, key, layer, x, solver):
-    jaxae.fit(key, layer, x, Objective(l1=0.0), solver)
-    other = solver.replace(steps=90)
+    objective = Objective(0.1, sparsity_weight=1.0, weight_decay=0.1, l1=0.1)
+    jaxae.fit(key, layer, x, objective, solver)
+    changed = Objective(0.2, sparsity_weight=3, weight_decay=1, l1=np.float32(1e-3))
     with compilations() as seen:
-        jaxae.fit(key, layer, x, Objective(0.2, sparsity_weight=3, l1=np.float32(1e-3)), solver)
+        jaxae.fit(key, layer, x, changed, solver)
         if compilation.on_cpu():  # an accelerator compiles one small gather for each number of rows
-            jaxae.fit(key, layer, x[:277], Objective(weight_decay=1, l1=0), other)
+            jaxae.fit(key, layer, x[:277], objective, solver.replace(steps=90))
     assert not seen
 
 

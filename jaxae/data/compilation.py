@@ -8,6 +8,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, ParamSpec, TypeAlias
 
 import jax
@@ -21,8 +22,8 @@ from jaxae.data.interpreter import MOST_WORK, Script, script_of
 P = ParamSpec("P")
 Options: TypeAlias = Mapping[str, int | str]
 
-# For small programs: this compiles about twice as soon.
-LIGHT: Options = {"xla_cpu_use_fusion_emitters": False}
+# For small programs: these compile about twice as soon, and elementwise work takes twice as long.
+LIGHT: Options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
 # For a `SetUp` that NumPy cannot run: these compile several times sooner, and run a little slower.
 ONCE: Options = {"xla_backend_optimization_level": 0, **LIGHT}
 # For inner loops: use AVX-512 where there is any.
@@ -82,6 +83,16 @@ def platform() -> str:
 
 def on_cpu() -> bool:
     return platform() == "cpu"
+
+
+def threads_agree() -> bool:
+    """Whether another thread would compute as this one does: JAX's contexts hold in only one."""
+
+    def settings() -> object:
+        return jax.config.values, jax.sharding.get_abstract_mesh()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(settings).result() == settings()
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxae.data.compilation import tracing
+from jaxae.data.compilation import threads_agree, tracing
 from jaxae.data.tables import Table
 from jaxae.training.history import History, Report, announce
 from jaxae.training.run import Options, train
@@ -21,10 +21,10 @@ def trained(tasks: Sequence[Task], options: Sequence[Options]) -> list[tuple[obj
     """`train` for each of these tasks, which differ only in their numbers and arrays."""
     if tracing(tasks):
         return _in_one_program(tasks, options[0])
-    if options[0].callback or not all(isinstance(task.source, Table) for task in tasks):
-        return list(map(train, tasks, options))  # a user's code is called from their own thread
+    calls_user = options[0].callback or not all(isinstance(task.source, Table) for task in tasks)
+    if calls_user or not threads_agree():
+        return list(map(train, tasks, options))
     compiled, abandoned = threading.Event(), threading.Event()
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
 
     def stops(_: Report) -> bool:
         compiled.set()
@@ -34,8 +34,7 @@ def trained(tasks: Sequence[Task], options: Sequence[Options]) -> list[tuple[obj
         if task is not tasks[0]:
             compiled.wait()  # or both would compile the same programs
         try:
-            with jax.default_device(device):  # which is set for one thread
-                return train(task, own._replace(callback=stops))
+            return train(task, own._replace(callback=stops))
         finally:
             compiled.set()
 

@@ -1,7 +1,9 @@
 """Running one function on many independent cases, compiled once."""
 
 import math
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import jax
@@ -11,7 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxae.data import chunks, sharding
 from jaxae.data.arrays import owned
 from jaxae.data.chunks import Result
-from jaxae.data.compilation import STEPS, jit, on_cpu, tracing
+from jaxae.data.compilation import STEPS, jit, on_cpu, threads_agree, tracing
 
 Case = TypeVar("Case")
 Shared = TypeVar("Shared")
@@ -19,6 +21,7 @@ Static = TypeVar("Static")
 
 MAX_TOGETHER = 64
 SMALL_BYTES = 2**21  # on a CPU, vmap gains only while all the cases' arrays stay in cache
+THREADED_BYTES = 2**28  # for the cases that a CPU's cores run side by side
 WORKSPACE_BYTES = 2**26  # allowed for what a case makes inside its loops
 
 
@@ -57,7 +60,8 @@ def map_cases(
     """`fn(case, shared, static)` over the leading axis of `cases`.
 
     Each device vmaps `chunk` cases at a time. By default that is as many as fit, but on a CPU
-    one unless they are small: there `vmap` saves only each operation's overhead.
+    one unless they are small and many: there `vmap` saves only each operation's overhead, and
+    cores do better with a chunk each than by sharing every operation.
     """
     mesh, count = sharding.auto_mesh(mesh), len(jax.tree.leaves(cases)[0])
     devices = 1 if mesh is None else mesh.size
@@ -73,24 +77,43 @@ def map_cases(
 
     if tracing(cases, shared):
         return sharding.with_auto_axes(all_at_once, *owned((cases, shared)))
-    chunk = chunk or _fitting(fn, cases, shared, static)
+    size = _bytes(fn, cases, shared, static)
+    chunk = chunk or _fitting(size, each)
     chunk = math.ceil(each / math.ceil(each / chunk))  # equal chunks waste the least padding
-    shared, results = sharding.replicated(shared, mesh), []  # once, for every case
-    for first in range(0, count, chunk * devices):
+    shared = sharding.replicated(shared, mesh)  # once, for every case
+
+    def begun(first: int) -> Result:
         some = sharding.replicated(part(cases, first, chunk), mesh)
-        with sharding.using(mesh):  # waiting lets Ctrl-C in, and frees the device's memory
-            results.append(jax.device_get(_run(fn, static, chunk > 1, mesh, some, shared)))
+        with sharding.using(mesh):
+            return _run(fn, static, chunk > 1, mesh, some, shared)
+
+    def finished(first: int) -> Result:
+        """Waiting lets Ctrl-C in, and frees the device's memory."""
+        return jax.device_get(begun(first))
+
+    firsts = range(0, count, chunk * devices)
+    threads = min(os.cpu_count() or 1, THREADED_BYTES // (size * chunk))
+    if threads > 1 and on_cpu() and mesh is None and threads_agree():
+        leading = begun(0)  # or every thread would compile
+        with ThreadPoolExecutor(threads) as pool:
+            results = [leading, *pool.map(finished, firsts[1:])]
+    else:
+        results = list(map(finished, firsts))
     return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *results))
 
 
-def _fitting(
+def _bytes(
     fn: Callable[[Case, Shared, Static], object], cases: Case, shared: Shared, static: Static
 ) -> int:
-    """How many cases to vmap, judged by all the arrays that one case makes."""
+    """Of all the arrays that one case makes."""
     case = jax.eval_shape(lambda cases: jax.tree.map(lambda leaf: leaf[0], cases), cases)
     traced = jax.make_jaxpr(lambda case, shared: fn(case, shared, static))(case, shared)
     values = [variable.aval for equation in traced.eqns for variable in equation.outvars]
-    size = sum(getattr(value, "size", 0) * 4 for value in values)
+    return 1 + sum(getattr(value, "size", 0) * 4 for value in values)
+
+
+def _fitting(size: int, count: int) -> int:
+    """How many of `count` cases to vmap."""
     if on_cpu():
-        return MAX_TOGETHER if size < SMALL_BYTES else 1
+        return min(math.ceil(count / MAX_TOGETHER), MAX_TOGETHER) if size < SMALL_BYTES else 1
     return max(1, min(MAX_TOGETHER, chunks.device_bytes() // 2 // (size + WORKSPACE_BYTES)))

@@ -29,6 +29,7 @@ from jaxae.training.starting import Start, Task
 
 # A block is short enough to answer Ctrl-C, and its rows are a small part of memory.
 BLOCK_STEPS, BLOCK_ENTRIES, BLOCK_WORK = 64, 2**22, 2**33
+BRIEF_WORK = 2**32  # in a whole run, whose steps then take less time than compiling them
 STREAM_BLOCK_STEPS = 16  # a slow stream should keep the first block waiting only briefly
 ACCELERATOR_ROOM = 16  # times as much as a CPU
 DICTIONARY_ROOM = 8  # most of its products are sparse, and each block pays for its large workspace
@@ -95,9 +96,9 @@ def _train(task: Task, options: Options, traced: bool) -> tuple[object, History]
     layout = Layout(chunks.widest(task.model), task.objective.ignores_padding, traced, mesh)
     training = task.source.reader(layout)
     validation = None if task.validation is None else task.validation.reader(layout)
-    runner = Runner(
-        _batching(task, plan, options.block), training, validation, options.patience, start.metrics
-    )
+    batching = _batching(task, plan, options.block)
+    is_brief = batching.steps * _step_work(task, batching.batch_size) <= BRIEF_WORK
+    runner = Runner(batching, training, validation, options.patience, start.metrics, is_brief)
     readers = [] if plan.batch_size is None else [training]
     readers += [] if task.unlabelled is None else [task.unlabelled.reader(layout)]
     if traced:
@@ -120,18 +121,20 @@ def _train(task: Task, options: Options, traced: bool) -> tuple[object, History]
     return model, history
 
 
+def _step_work(task: Task, batch_size: int) -> int:
+    """Rows times weights."""
+    rows = chunks.power_of_two(max(source.rows or batch_size for source in task.sources()))
+    return min(batch_size, rows) * task.weights()
+
+
 def _batching(task: Task, plan: Plan, most: int) -> Batching:
     if plan.batch_size is None:
         return Batching(plan.steps, 1, 0)
-    sources = list(filter(None, (task.source, task.unlabelled)))
-    most = most if all(isinstance(s, Table) for s in sources) else STREAM_BLOCK_STEPS
+    most = most if all(isinstance(s, Table) for s in task.sources()) else STREAM_BLOCK_STEPS
     room = 1 if on_cpu() else ACCELERATOR_ROOM
     room *= DICTIONARY_ROOM if is_dictionary(task.model) else 1
-    rows = min(
-        plan.batch_size, chunks.power_of_two(max(s.rows or plan.batch_size for s in sources))
-    )
     by_memory = room * BLOCK_ENTRIES // (plan.batch_size * task.source.head.features)
-    block = min(most, by_memory, room * BLOCK_WORK // (rows * task.weights()))
+    block = min(most, by_memory, room * BLOCK_WORK // _step_work(task, plan.batch_size))
     return Batching(plan.steps, max(1, block), plan.batch_size)
 
 

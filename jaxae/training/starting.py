@@ -48,8 +48,11 @@ class Task(NamedTuple):
         sizes = [np.size((layers[i - 1] if d.w is None else d).w) for i, d in enumerate(layers)]
         return sum(sizes) or sum(map(jnp.size, jax.tree.leaves(self.model)))
 
+    def sources(self) -> list[Source]:
+        return [source for source in (self.source, self.unlabelled) if source is not None]
+
     def plan(self, rows: int | None = None) -> Plan:
-        counts = [source.rows for source in (self.source, self.unlabelled) if source is not None]
+        counts = [source.rows for source in self.sources()]
         most = None if None in counts else max(filter(None, counts))
         return suited(self.solver, self.model).plan(rows or most, self.weights())
 

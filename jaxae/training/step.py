@@ -14,7 +14,7 @@ from jaxae.core.batch import Batch, TrainingLoss
 from jaxae.core.pytrees import Range, Scalar, T, float_type, static
 from jaxae.core.seeds import GOLDEN
 from jaxae.data import arrays, tables
-from jaxae.data.compilation import jit
+from jaxae.data.compilation import LIGHT, jit
 from jaxae.data.examples import Examples
 from jaxae.solvers.protocol import Function, Metrics, Solver
 from jaxae.training.surveys import measured
@@ -69,7 +69,7 @@ class State(Generic[T], struct.PyTreeNode):  # in this order for flax 0.11
         return _solution(self)
 
 
-@jit({})
+@jit(LIGHT)
 @jax.default_matmul_precision("highest")
 def _solution(state: State[object]) -> object:
     model = state.solver.solution(state.variables)

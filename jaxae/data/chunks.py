@@ -1,6 +1,8 @@
 """Passes over rows, in chunks of a few fixed shapes: flat memory, and no new compilation."""
 
+import contextlib
 import itertools
+import math
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator
@@ -59,7 +61,7 @@ def chunk_rows(rows: int, width: int) -> int:
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """An aligned array."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.empty(size + ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % ALIGNMENT
     return buffer[start : start + size].view(dtype).reshape(shape)
@@ -73,30 +75,47 @@ def like(x: Data, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return empty(shape, dtype)
 
 
-def release(x: Data) -> None:
-    """Unmaps the pages that a memmap has touched, so that resident memory stays flat."""
-    # A copy-on-write map would lose its edits.
-    if isinstance(x, np.memmap) and x.mode not in (None, "c") and hasattr(mmap, "MADV_DONTNEED"):
+def _advise(x: Data, advice: str) -> None:
+    """Tells the system how a memmap will be used, if it takes that advice."""
+    # A copy-on-write map would lose its edits when it is released.
+    if isinstance(x, np.memmap) and x.mode not in (None, "c") and hasattr(mmap, advice):
         base = x.base
         while isinstance(base, np.ndarray):
             base = base.base
         if isinstance(base, mmap.mmap):
-            base.madvise(mmap.MADV_DONTNEED)
+            with contextlib.suppress(OSError):
+                base.madvise(getattr(mmap, advice))
+
+
+def release(x: Data) -> None:
+    """Unmaps the pages that a memmap has touched, so that resident memory stays flat."""
+    _advise(x, "MADV_DONTNEED")
 
 
 def slices(x: Data, size: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
     """`size` rows at a time, or as many as stay in cache, each with the number of its first."""
     host = np.asarray(x)
     size = size or max(1, CHUNK_ENTRIES * len(host) // max(host.size, 1))
-    for start in range(0, len(host), size):
-        yield start, host[start : start + size]
+    held = max(1, SPILL_BYTES // max(host[:size].nbytes, 1))  # slices between releases
+    _advise(x, "MADV_HUGEPAGE")  # so that the disk is read ahead, megabytes at a time
+    try:
+        for count, start in enumerate(range(0, len(host), size), 1):
+            yield start, host[start : start + size]
+            if count % held == 0:
+                release(x)
+    finally:
+        _advise(x, "MADV_NOHUGEPAGE")
         release(x)
 
 
 def padded(x: np.ndarray, size: int) -> Data:
     """`size` rows of floats. Padding repeats a row, since zeros may not be valid data."""
     rows = floats(x)
-    return rows if len(x) == size else np.concatenate([rows, rows[-1:].repeat(size - len(x), 0)])
+    if len(x) == size:
+        return rows
+    result = empty((size, *rows.shape[1:]), rows.dtype)
+    result[: len(x)], result[len(x) :] = rows, rows[-1]
+    return result
 
 
 def gather(x: Data, index: Data) -> Data:

@@ -160,14 +160,16 @@ def streaming(data, mapped):
     if mapped:
         result["cap_MB"] = megabytes("VmData") + 512
         resource.setrlimit(resource.RLIMIT_DATA, (int(result["cap_MB"] * 2**20),) * 2)
-    for name, run in (
-        ("predict", lambda: jaxae.predict(model, x)),
-        ("fit", lambda: jaxae.fit(KEY, start, x, SPARSE, Adam(1))[0]),
-    ):
+
+    def from_disk(run):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        (last, result[f"{name}_s"]), result[f"{name}_MB"] = extra_megabytes(lambda r=run: timed(r))
-    return result | {"objective": jaxae.loss(KEY, last, data.x, SPARSE)}
+        return timed(run)
+
+    times = [from_disk(lambda: jaxae.predict(model, x))[1] for _ in range(3)]
+    (last, _), result["fit_s"] = from_disk(lambda: jaxae.fit(KEY, start, x, SPARSE, Adam(1)))
+    objective = jaxae.loss(KEY, last, data.x, SPARSE)
+    return result | {"predict_s": np.median(times), "objective": objective}
 
 
 def open_core(data):
@@ -228,34 +230,57 @@ def sweep(data, loop=False):
 
 
 def wide(data, shape):
-    """Cold seconds of the public functions, on a shape that nothing was tuned to."""
+    """Cold and warm seconds of the public functions, on a shape that nothing was tuned to."""
     x, result = tools.low_rank(*shape), {}
     y, path = (x[:, 0] > 0).astype(int), data.folder / "model"
 
     def clock(name, fn, *args, **options):
-        value, result[name] = timed(lambda: fn(*args, **options))
+        for start in ("cold", "warm"):
+            value, seconds = timed(lambda: jax.block_until_ready(fn(*args, **options)))
+            result[f"{name}_{start}"] = round(seconds, 2)
         return value
 
     units = {"activation": "relu", "output": "linear"}
     start = clock("init", jaxae.init, KEY, x, 32, **units)
-    for noise in ("mask", "salt_pepper", "gaussian", "missing"):
+    for noise in ("gaussian", "missing"):
         model, _ = clock(f"fit_{noise}", jaxae.fit, KEY, start, x, Objective(0.2, noise))
     clock("fit_lbfgs_20", jaxae.fit, KEY, start, x, solver=jaxae.LBFGS(20))
+    state = clock("init_state", jaxae.init_state, KEY, start, x)
+    clock("step", jaxae.step, state, x[:128])
     stack, _ = clock("pretrain_tied_deep", jaxae.pretrain, KEY, x, (32, 16, 8), tied=True, **units)
     head, _ = clock("fit_head", jaxae.fit_head, KEY, stack, x, y)
+    clock("choose_radius", jaxae.choose_radius, KEY, head, x, y)
     head, _ = clock("finetune", jaxae.finetune, KEY, head, x, y)
-    detector, _ = clock("fit_detector", jaxae.fit_detector, KEY, x)
-    clock("restore", jaxae.restore, model, clock("corrupt", jaxae.corrupt, KEY, x, 0.2, "missing"))
+    clock("fit_layers", jaxae.fit_layers, KEY, x.reshape(2, -1, x.shape[1]), 32)
+    gappy = np.asarray(clock("corrupt", jaxae.corrupt, KEY, x, 0.2, "missing"))
+    clock("restore", jaxae.restore, model, gappy)
     clock("decode", jaxae.decode, stack, clock("encode", jaxae.encode, stack, x))
-    clock("reconstruct_signal", jaxae.reconstruct_signal, model, x[:, 0])
     clock("loss", jaxae.loss, KEY, stack, x)
     clock("predict", jaxae.predict, head, x)
-    clock("anomaly_score", jaxae.anomaly_score, detector, x)
     clock("map_layers", jaxae.map_layers, jaxae.layer_statistics, stack, x)
-    clock("save_and_load", lambda: (jaxae.save(path, detector), jaxae.load(path)))
-    clock("transformer", jaxae.sklearn.AutoencoderTransformer().fit_transform, x)
     clock("to_nnx", jaxae.nnx.to_nnx, stack)
-    return {name: round(seconds, 2) for name, seconds in result.items()}
+
+    detector, _ = clock("fit_detector", jaxae.fit_detector, KEY, x)
+    clock("anomaly_score", jaxae.anomaly_score, detector, x)
+    clock("expected_values", jaxae.expected_values, detector, x[:100])
+    clock("save_and_load", lambda: (jaxae.save(path, detector), jaxae.load(path)))
+
+    dictionary, _ = clock("fit_dictionary", jaxae.fit_dictionary, KEY, x, 128, k=4)
+    for use in (jaxae.encode_sparse, jaxae.dictionary_metrics, jaxae.top_examples):
+        clock(use.__name__, use, dictionary, x)
+
+    signal = x[:, :3].cumsum(0) + gappy[:, :3]
+    learnt, _ = clock("fit_signal", jaxae.fit_signal, KEY, signal)
+    for use in (jaxae.restore_signal, jaxae.reconstruct_signal, jaxae.anomaly_score):
+        clock(f"signal_{use.__name__}", use, learnt, signal)
+
+    edge = jaxae.sklearn
+    clock("transformer", edge.AutoencoderTransformer(random_state=0).fit_transform, x)
+    clock("imputer", edge.AutoencoderImputer(random_state=0).fit_transform, gappy)
+    clock("classifier", lambda: edge.AutoencoderClassifier(random_state=0).fit(x, y).predict(x))
+    regressor = edge.AutoencoderRegressor(random_state=0)
+    clock("regressor", lambda: regressor.fit(x, x[:, 0] * x[:, 1]).predict(x))
+    return result
 
 
 def classifier(data):

@@ -223,12 +223,6 @@ def sweep(data):
     batches = torch.randint(len(x), (20 if data.quick else 1000, 128), device=DEVICE)
     adam_steps(start(64, 25), sparse_loss, x, batches[:2])
 
-    def loop():
-        for decay in decays:
-            adam_steps(
-                start(64, 25), lambda p, x, decay=decay: sparse_loss(p, x, decay), x, batches
-            )
-
     def together():
         models = zip(*(start(64, 25) for _ in decays), strict=True)
         params = [torch.stack(parts).detach().requires_grad_() for parts in models]
@@ -238,7 +232,7 @@ def sweep(data):
         )
         adam_steps(params, lambda p, x: losses(p, x, each).sum(), x, batches)
 
-    return {"loop_s": timed(loop)[1], "vmap_s": timed(together)[1]}
+    return {"seconds": timed(together)[1]}
 
 
 def classifier(data):

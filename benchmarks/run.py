@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ parser.add_argument("--out", type=Path, default=Path("runs/pictures"))
 args = parser.parse_args()
 args.out.mkdir(parents=True, exist_ok=True)
 folder = tempfile.TemporaryDirectory()
-data = jaxae.datasets.load("digits" if args.quick else args.data)
+data = jaxae.datasets.load(source := "digits" if args.quick else args.data)
 for name in ("x", "y", "x_test", "y_test"):
     np.save(Path(folder.name, name), getattr(data, name))
 
@@ -150,14 +151,26 @@ def open_core():
 
 
 def sweep():
-    ours, peer = case("jaxae.sweep"), case("peers.sweep")
-    ratio("against a PyTorch loop", peer["loop_s"], ours["cold_s"])
-    ratio("against torch.func.vmap", peer["vmap_s"], ours["cold_s"])
-    ratio("against our own loop", case("jaxae.sweep", loop=True)["cold_s"], ours["cold_s"])
+    runs = [(case("peers.sweep")["seconds"], case("jaxae.sweep")["cold_s"]) for _ in range(3)]
+    peer, ours = np.median(runs, 0)
+    ratio("against torch.func.vmap", peer, ours)
+    ratio("against our own loop", case("jaxae.sweep", loop=True)["cold_s"], ours)
+
+
+def command():
+    """The whole of `jaxae train`: once to fill its cache, then three times more."""
+    seconds, environment = [], os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder.name}/cache"}
+    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"  # as in its usual folder
+    for run in range(4):
+        line = [sys.executable, "-m", "jaxae", "train", source, "--out", f"{folder.name}/{run}"]
+        start = time.perf_counter()
+        subprocess.run(line, env=environment, check=True, stdout=subprocess.DEVNULL)
+        seconds.append(time.perf_counter() - start)
+    print(f"  first {seconds[0]:.1f} s, later {np.median(seconds[1:]):.1f} s")
 
 
 def wide():
-    for shape in [(100, 8), (100, 10_000), (1_000_000, 8), (5000, 10_000)]:
+    for shape in [(150, 12), (300_000, 30), (2000, 1500)]:
         case("jaxae.wide", shape=[min(size, 200) for size in shape] if args.quick else shape)
 
 
@@ -186,7 +199,7 @@ def against():
 
 
 PARTS = [adam, textbook, scipy, epochs, inference, memory, dictionary_memory, streaming]
-PARTS += [open_core, sweep, wide, estimators]
+PARTS += [open_core, sweep, command, wide, estimators]
 with folder:
     for part in [against] if args.against else PARTS:
         if part.__name__ in (args.only or [part.__name__]):

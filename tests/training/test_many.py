@@ -6,6 +6,7 @@ from reference import approx, assert_close, assert_equal
 
 import jaxae
 from jaxae import Adam, Objective
+from jaxae.data import compilation
 
 SHORT = Adam(steps=40)
 
@@ -108,3 +109,14 @@ def test_fit_layers_equals_solo_runs_and_saves(tmp_path, key, x):
     xs[2, 0, 0] = np.nan
     with pytest.raises(ValueError, match=r"xs\[2\] has NaN"):
         jaxae.fit_layers(key, xs, 16)
+
+
+def test_a_sweeps_cases_keep_the_callers_settings(x):
+    def precision(key, x, scale):
+        return scale * (jax.config.jax_default_matmul_precision == "bfloat16")
+
+    assert compilation.threads_agree()
+    with jax.default_matmul_precision("bfloat16"):
+        assert not compilation.threads_agree()
+        result = jaxae.sweep(precision, {"scale": [1, 2, 3, 4]}, x)
+    assert result.outputs.tolist() == [1, 2, 3, 4]

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import gc
 import itertools
 import json
 import logging
@@ -207,6 +208,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if argv is None:  # the process is ours
         _keep_compiled_programs()
+        gc.freeze()  # or the collector goes through all that was imported, now and at exit
     try:
         with _terse_messages():
             _train(args)

@@ -88,7 +88,7 @@ def denoising(data: Dataset) -> Recipe:
     shift, scale = _scaling(data)
     sample = np.asarray(tables.checked(data.x).sample(1024).x)
     radius = AtMost(largest_radius(_scaled(sample, shift, scale)))
-    steps = min(max(len(data.x) // 3, 500), 20_000)
+    steps = min(max(len(data.x) // 3, 500), 10_000)
     return Recipe(
         (1000, 500),
         Objective(corruption=0.5, error="cross_entropy"),

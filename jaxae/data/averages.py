@@ -49,6 +49,8 @@ def mean(fn: Callable[[T, Examples], Mean], args: T, reader: Reader) -> Mean:
         so_far = None
         for chunk in reader.chunks():
             so_far = so_far or sharding.replicated(nothing(chunk), reader.layout.mesh)
+            if not jax.tree.leaves(so_far[0]):  # there is nothing to average
+                break
             # Waiting keeps the host from reading ahead without limit.
             so_far = _accumulate(fn, jax.block_until_ready(so_far), args, chunk)
         assert so_far is not None

@@ -14,7 +14,7 @@ from jaxae.data import arrays, chunks, frame_edits, frames, networks, settings
 from jaxae.data.arrays import Data
 from jaxae.methods.restoration import denoised
 from jaxae.methods.signals.fitting import SignalModel
-from jaxae.methods.signals.network import Masked
+from jaxae.methods.signals.network import BANDS, Masked
 from jaxae.methods.signals.reading import cells_of, tamed
 from jaxae.methods.signals.windows import checked, overlapped
 
@@ -124,13 +124,16 @@ def channel_scores(model: SignalModel, signal: ArrayLike) -> np.ndarray:
     """[time, channels]: −2 log of how unlikely each sample is, and how long it has been still."""
     cells = cells_of(model.columns, signal)
 
-    def squares(shown: np.ndarray) -> np.ndarray:
-        mean, variance = _blind_guesses(model, shown)
-        return np.nan_to_num((cells - mean) ** 2 / variance)
+    def squares(shown: np.ndarray, times: np.ndarray | slice = np.s_[:]) -> np.ndarray:
+        mean, variance = _blind_guesses(model, shown[times])
+        return np.nan_to_num((cells[times] - mean) ** 2 / variance)
 
     found = squares(tame := tamed(model.columns, cells))
     # A spike also spoils the guesses around it, so those are made again without it.
     spikes = (found > SPIKE) & (found == scipy.ndimage.maximum_filter(found, (5, 2 * len(found.T))))
-    found = squares(np.where(spikes, np.nan, tame)) if spikes.any() else found
+    if spikes.any():
+        reach, within = model.network.width + 2**BANDS, scipy.ndimage.maximum_filter1d
+        spoilt, context = (within(spikes.any(1), 2 * steps + 1) for steps in (reach, 2 * reach))
+        found[spoilt] = squares(np.where(spikes, np.nan, tame), context)[spoilt[context]]
     stuck = model.stillness.surprises(cells, np.asarray(model.network.step))
     return (FREEDOM + 1) * np.log1p(found / FREEDOM) + stuck

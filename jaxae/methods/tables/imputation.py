@@ -125,7 +125,7 @@ def _pooled(members: Imputer, cells: Array) -> tuple[Knots, Array, Guess]:
     if members.tilts is None:
         return knots, shares, guess
     shares *= jnp.exp(members.tilts[0, knots.owner] * knots.rank)
-    shares /= knots.totals(shares)[:, knots.owner]
+    shares /= knots.spread(knots.totals(shares))
     binned = knots.totals(shares * knots.at)
     return knots, shares, guess._replace(binned=binned, direct=guess.direct + binned - guess.binned)
 

@@ -43,7 +43,8 @@ class Imputer(struct.PyTreeNode):
 
     def __call__(self, cells: Array, batch: Batch | None = None, dropout: Scalar = 0.0) -> Guess:
         knots, gaps = self.knots, jnp.isnan(cells)
-        ramps = jnp.nan_to_num(knots.ramps(cells)) * jnp.where(knots.ordered, RAMP_GAIN, 1)
+        gain = knots.spread(jnp.where(knots.is_number, RAMP_GAIN, 1) * ~gaps)
+        ramps = gain * knots.ramps(jnp.where(gaps, 0, cells))
         numbers = linear.filled(
             self.precision, jnp.where(knots.is_number, cells.clip(-REACH, REACH), 0)
         )
@@ -56,10 +57,10 @@ class Imputer(struct.PyTreeNode):
         direct = numbers + correction
         # A bump around that guess makes the distribution as narrow as it from the first step.
         narrowness = jnp.exp(sureness.clip(-15, 15)) * knots.is_number
-        distance = jnp.asarray(knots.at) - jax.lax.stop_gradient(direct)[:, knots.owner]
-        scores += log_bump(narrowness[:, knots.owner], distance)
+        distance = jnp.asarray(knots.at) - knots.spread(jax.lax.stop_gradient(direct))
+        scores += log_bump(jnp.asarray(knots.spread(narrowness)), distance)
         scores = LARGEST_SCORE * jnp.tanh(scores / LARGEST_SCORE)
-        log_shares = scores - jnp.log(knots.totals(jnp.exp(scores)))[:, knots.owner]
+        log_shares = scores - knots.spread(jnp.log(knots.totals(jnp.exp(scores))))
         return Guess(log_shares, knots.totals(jnp.exp(log_shares) * knots.at), direct, narrowness)
 
 
@@ -82,7 +83,7 @@ class Masking(struct.PyTreeNode):
     def __call__(self, model: Imputer, batch: Batch, pooled: object = None) -> tuple[Array, Aux]:
         shown, knots, target = self._shown(batch), model.knots, jnp.nan_to_num(batch.target)
         guess, scored = model(shown, batch, self.dropout), jnp.isnan(shown) & batch.observed
-        surprise = -guess.log_shares * knots.shares(target) * scored[:, knots.owner]
+        surprise = -guess.log_shares * knots.shares(target) * knots.spread(1.0 * scored)
         squares = (guess.binned - target) ** 2 + (guess.direct - target) ** 2
         terms = {
             "cross_entropy": batch.mean(surprise.sum(1)),

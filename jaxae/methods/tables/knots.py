@@ -12,6 +12,9 @@ from jaxae.methods.tables import runs
 
 EXAMPLES = 16
 CLOSEST = 1e-3  # of two knots, in a column's units
+# Up to so many columns, a product with zeros and ones is quicker than a gather or a scatter, whose
+# results a CPU would read against the grain.
+MOST_MULTIPLIED = 256
 
 
 class Knots(struct.PyTreeNode):
@@ -41,20 +44,32 @@ class Knots(struct.PyTreeNode):
     def rank(self) -> Data:
         return self.before + self.usual / 2
 
+    @property
+    def _membership(self) -> Array:
+        return self.owner == jnp.arange(len(self.is_number))[:, None]
+
+    def spread(self, values: Data) -> Data:
+        """[rows, columns] -> [rows, knots]. A JAX array must have no gaps."""
+        if isinstance(values, np.ndarray) or len(self.is_number) > MOST_MULTIPLIED:
+            return values[:, self.owner]
+        return jnp.matmul(values, self._membership, precision="highest")
+
     def shares(self, cells: Data) -> Data:
-        """[rows, columns] -> [rows, knots]. A gap stays NaN."""
-        xp, distance = namespace(cells), cells[:, self.owner] - self.at
+        """[rows, columns] -> [rows, knots]."""
+        xp, distance = namespace(cells), self.spread(cells) - self.at
         return (1 - xp.maximum(distance / self.above, -distance / self.below)).clip(0, 1)
 
     def ramps(self, cells: Data) -> Data:
         """The same less its mean, but for a number the share at each knot or above it."""
-        rising = (1 + (cells[:, self.owner] - self.at) / self.below).clip(0, 1)
+        rising = (1 + (self.spread(cells) - self.at) / self.below).clip(0, 1)
         centred = rising - (1 - self.before), self.shares(cells) - self.usual
         return namespace(cells).where(self.ordered, *centred)
 
     def totals(self, values: Array) -> Array:
         """[rows, knots] -> [rows, columns]."""
-        return jax.ops.segment_sum(values.T, self.owner, len(self.is_number)).T
+        if len(self.is_number) > MOST_MULTIPLIED:
+            return jax.ops.segment_sum(values.T, self.owner, len(self.is_number)).T
+        return jnp.matmul(values, self._membership.T, precision="highest")
 
     def highest(self, scores: Array) -> Array:
         """The place, among all the knots, of each column's highest score."""

@@ -8,7 +8,7 @@ import time
 import bench_tools as tools
 import jax
 import numpy as np
-from bench_tools import EPOCHS, extra_megabytes, megabytes, typical
+from bench_tools import extra_megabytes, megabytes, typical
 
 import jaxae
 from jaxae import Adam, Objective
@@ -68,15 +68,15 @@ def recipe(data, reference=True, seed=0):
     }
 
 
-def epoch(data, denoising, hidden=200):
+def epoch(data, denoising, hidden=200, epochs=3):
     """From a whole call, checks and set-up included."""
     objective = Objective(0.3, error="cross_entropy") if denoising else SPARSE
     model, x = jaxae.init(KEY, data.x, hidden, tied=denoising), jax.device_put(data.x)
 
     def run():
-        return jax.block_until_ready(jaxae.fit(KEY, model, x, objective, Adam(EPOCHS, 512)))
+        return jax.block_until_ready(jaxae.fit(KEY, model, x, objective, Adam(epochs, 512)))
 
-    cold, warm = timed(run)[1] / EPOCHS, typical(run, 3) / EPOCHS
+    cold, warm = timed(run)[1] / epochs, typical(run, 3) / epochs
     size = 500 if data.quick else 4096
     square, product = jax.random.normal(KEY, (size, size)), jax.jit(jax.numpy.matmul)
     limit = 2 * size**3 / typical(lambda: product(square, square).block_until_ready())

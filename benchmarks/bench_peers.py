@@ -6,7 +6,7 @@ import time
 import bench_tools as tools
 import numpy as np
 import torch
-from bench_tools import EPOCHS, timed, typical
+from bench_tools import timed, typical
 from torch.nn import functional
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -192,7 +192,7 @@ def epoch(data, denoising, hidden):
     x, loss = tensor(data.x), denoising_loss if denoising else sparse_loss
 
     def run(loss):
-        order = torch.cat([torch.randperm(len(x), device=DEVICE) for _ in range(EPOCHS)])
+        order = torch.randperm(len(x), device=DEVICE)
         return adam_steps(
             start(x.shape[1], hidden), loss, x, order[: len(order) // 512 * 512].view(-1, 512)
         )
@@ -200,7 +200,7 @@ def epoch(data, denoising, hidden):
     ways = {"float32_s": loss, "autocast_s": torch.autocast(DEVICE, torch.bfloat16)(loss)}
     if not data.quick:
         ways |= {f"compiled_{name}": torch.compile(way) for name, way in ways.items()}
-    return {name: typical(lambda way=way: run(way), 3) / EPOCHS for name, way in ways.items()}
+    return {name: typical(lambda way=way: run(way), 3) for name, way in ways.items()}
 
 
 @torch.inference_mode()

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-EPOCHS = 3  # in a call whose time for one epoch is reported
 SWEEP = {"decays": np.geomspace(1e-5, 1e-2, 8).tolist(), "seeds": list(range(8))}
 
 

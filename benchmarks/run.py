@@ -91,12 +91,13 @@ def plot(curves, target):
 
 
 def adam(target=0.985):
-    """Medians of three seeds, in turns. PyTorch's run grows until it reaches the target."""
+    """Medians of three seeds. PyTorch's run grows until it reaches the target."""
     seeds = range(1 if args.quick else 3)
 
     def median(runs, figure):
         return np.median([run[figure] for run in runs])
 
+    ours = [case("jaxae.recipe", reference=False, seed=seed) for seed in seeds]
     for centred in (True, False):
         for length in (1,) if args.quick else (0.7, 1, 1.4, 2, 2.8, 4):
             peer = [
@@ -104,7 +105,6 @@ def adam(target=0.985):
             ]
             if median(peer, "test_accuracy") >= target:
                 break
-        ours = [case("jaxae.recipe", reference=False, seed=seed) for seed in seeds]
         reached = f"{median(ours, 'test_accuracy'):.2%} against {median(peer, 'test_accuracy'):.2%}"
         for figure in ("cold_s", "warm_s"):
             ratio(f"{centred=}, {figure}, {reached}", median(peer, "seconds"), median(ours, figure))

@@ -1,5 +1,6 @@
 from decimal import Decimal
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -7,7 +8,7 @@ import pyarrow
 import pytest
 from messy import as_polars, people, with_gaps
 
-from jaxae.methods.tables import linear
+from jaxae.methods.tables import knots, linear
 from jaxae.sklearn import AutoencoderImputer
 
 WHOLE = people(1500)
@@ -154,3 +155,14 @@ def test_arrow_codes_and_decimal_objects_keep_their_types():
     filled = imputer.fit_transform(arrow)
     assert filled.schema.types == arrow.schema.types
     assert set(filled["code"].to_pylist()) == {10, 20}
+
+
+@pytest.mark.parametrize("most", [0, 256])
+def test_knots_are_summed_and_spread_by_column(monkeypatch, most):
+    monkeypatch.setattr(knots, "MOST_MULTIPLIED", most)
+    owner = np.array([0, 0, 0, 1, 2, 2])
+    some = knots.Knots(np.ones(3, bool), owner, *[None] * 5)
+    values = np.random.default_rng(0).normal(size=(4, 6)).astype("f")
+    totals = some.totals(jnp.asarray(values))
+    np.testing.assert_allclose(totals, np.add.reduceat(values, [0, 3, 4], 1), 1e-5)
+    np.testing.assert_array_equal(some.spread(totals), np.repeat(totals, [3, 1, 2], 1))

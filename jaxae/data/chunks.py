@@ -1,6 +1,7 @@
 """Passes over rows, in chunks of a few fixed shapes: flat memory, and no new compilation."""
 
 import contextlib
+import functools
 import itertools
 import math
 import mmap
@@ -118,10 +119,13 @@ def padded(x: np.ndarray, size: int) -> Data:
     return result
 
 
+take = jax.jit(lambda x, index: x[index])  # one program, where plain indexing compiles six
+
+
 def gather(x: Data, index: Data) -> Data:
     """`x[index]`, where it is cheapest to take."""
     if is_tracer(x) or is_tracer(index) or on_accelerator(x):
-        return jnp.asarray(owned(x))[index]
+        return take(owned(x), index)
     host, flat = np.asarray(x), np.ravel(index)
     rows = empty((len(flat), *host.shape[1:]), host.dtype)
     if isinstance(x, np.memmap):
@@ -148,7 +152,19 @@ def _apply(fn: Callable[[T, Array], Result], model: T, x: Data) -> Result:
 def _map_traced(fn: Callable[[T, Array], Result], model: T, x: Data, size: int) -> Result:
     if len(x) <= size:
         return _apply(fn, model, x)
-    return jax.lax.map(lambda row: _apply(fn, model, row), x, batch_size=size)
+
+    def chunk(start: int | Array) -> Result:
+        return _apply(fn, model, jax.lax.dynamic_slice_in_dim(x, start, size))
+
+    def write(i: Array, outputs: Result) -> Result:
+        # The last chunk overlaps the one before. `lax.map` would copy `x`, and compile `fn` twice.
+        start = jnp.minimum(i * size, len(x) - size)
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(put, outputs, chunk(start))
+
+    shapes = jax.eval_shape(chunk, 0)
+    blank = jax.tree.map(lambda a: jnp.empty((len(x), *a.shape[1:]), a.dtype), shapes)
+    return jax.lax.fori_loop(0, math.ceil(len(x) / size), write, blank)
 
 
 def map_rows(

@@ -30,8 +30,8 @@ ONCE: Options = {"xla_backend_optimization_level": 0, **LIGHT}
 HOT: Options = {"xla_cpu_prefer_vector_width": 512}
 # For a loop over steps: each scalar that is lifted out of it would be a kernel more to compile.
 STEPS: Options = {**HOT, "xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
-# Trying out generated kernels for each product takes several times longer than compiling.
-_GPU: Options = {"xla_gpu_enable_triton_gemm": False}
+# Trying out kernels for each product and reduction takes several times longer than compiling.
+_GPU: Options = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 _probe = jax.jit(lambda: 0)
 

@@ -165,9 +165,6 @@ def _by(shape: tuple[int, ...]) -> str:
     return " × ".join(map(str, shape)) or "none"
 
 
-_take = jax.jit(lambda column, index: column[index])
-
-
 class TableReader:
     def __init__(self, table: Table, layout: Layout):
         self.layout, self.rows, self.features = layout, table.rows, table.features
@@ -190,7 +187,7 @@ class TableReader:
             return read(examples, np.asarray(index), mesh)
         if mesh is not None and not self.layout.traced:
             index = jax.device_put(np.asarray(index), sharding.spread(mesh, index.ndim - 1))
-        return examples.map(lambda column: _take(column, index))
+        return examples.map(lambda column: chunks.take(column, index))
 
     def _order(self, seed: Array, batching: Batching, step: int | Array) -> Array:
         batch = min(batching.batch_size, self.rows)

@@ -1,6 +1,7 @@
 """What every experiment shares: its command line, and how it reports."""
 
 import argparse
+import dataclasses
 import time
 from pathlib import Path
 
@@ -35,7 +36,14 @@ def over_seeds(name, run, seeds):
     for figure in results[0]:
         values = [result[figure] for result in results]
         spread = f" ± {np.std(values, ddof=1):.2g}" if seeds > 1 else ""
-        print(f"  {figure}: {np.mean(values):.4g}{spread}", flush=True)
+        each = f" ({', '.join(f'{value:.4g}' for value in values)})" if seeds > 1 else ""
+        print(f"  {figure}: {np.mean(values):.4g}{spread}{each}", flush=True)
+
+
+def with_validation(data):
+    """The last training rows, up to 10,000, in place of the test set."""
+    cut, x, y = len(data.x) - min(10_000, len(data.x) // 6), data.x, data.y
+    return dataclasses.replace(data, x=x[:cut], y=y[:cut], x_test=x[cut:], y_test=y[cut:])
 
 
 def accuracy(model, x, y):

@@ -9,21 +9,16 @@ chosen with 10,000 further labels.
 test set: use that to compare settings.
 """
 
-import dataclasses
-
 import jax
 import numpy as np
-from common import accuracy, arguments, over_seeds
+from common import accuracy, arguments, over_seeds, with_validation
 
 import jaxae
 
 args = arguments(__doc__)
 data, parts = jaxae.datasets.load(args.data), args.only or []
 split = "validation" if "validation" in parts else "test"
-if split == "validation":
-    cut = len(data.x) - min(10_000, len(data.x) // 6)
-    x, y = data.x, data.y
-    data = dataclasses.replace(data, x=x[:cut], y=y[:cut], x_test=x[cut:], y_test=y[cut:])
+data = with_validation(data) if split == "validation" else data
 recipe = jaxae.recipes.denoising(data)
 hidden, scale = ((32,), 0.02) if args.quick else (recipe.hidden, 1)
 # labels: steps, then (rate, share of the recipe's radius) when pretrained and when random

@@ -1,4 +1,4 @@
-"""The three recipes of `jaxae train`, over several seeds. `--only` picks some."""
+"""The staged recipes of `jaxae train`, over several seeds. `--only` picks some."""
 
 from common import arguments, over_seeds
 
@@ -6,7 +6,7 @@ import jaxae
 
 args = arguments(__doc__)
 data = jaxae.datasets.load(args.data)
-for name in args.only or jaxae.recipes.RECIPES:
+for name in args.only or ("sparse", "ufldl", "denoising"):
 
     def run(key, name=name):
         metrics = jaxae.recipes.train(key, data, name).metrics

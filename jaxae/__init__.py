@@ -14,12 +14,14 @@ from jaxae.methods.anomalies.scores import anomaly_score, expected_values
 from jaxae.methods.anomalies.thresholds import anomaly_threshold
 from jaxae.methods.dictionaries.analysis import dictionary_metrics, encode_sparse, top_examples
 from jaxae.methods.dictionaries.fitting import fit_dictionary
+from jaxae.methods.ladder.fitting import fit_ladder
 from jaxae.methods.radius import choose_radius
 from jaxae.methods.restoration import restore
 from jaxae.methods.signals.fitting import SignalModel, fit_signal
 from jaxae.methods.signals.restoration import reconstruct_signal, restore_signal
 from jaxae.methods.signals.windows import windows
 from jaxae.solvers.adam import Adam
+from jaxae.solvers.averaged import Averaged
 from jaxae.solvers.lbfgs import LBFGS
 from jaxae.solvers.optax import Optax
 from jaxae.solvers.protocol import Status
@@ -40,6 +42,7 @@ __all__ = [
     "LBFGS",
     "Adam",
     "Autoencoder",
+    "Averaged",
     "Classifier",
     "Dense",
     "Detector",
@@ -71,6 +74,7 @@ __all__ = [
     "fit_detector",
     "fit_dictionary",
     "fit_head",
+    "fit_ladder",
     "fit_layers",
     "fit_signal",
     "init",

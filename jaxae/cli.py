@@ -23,6 +23,7 @@ import jaxae
 from jaxae import datasets, recipes
 from jaxae.core.names import ERRORS, NOISES
 from jaxae.core.pytrees import at_step
+from jaxae.recipes import AnyRecipe
 
 SETTINGS = {
     "sparsity": "the target mean activation, rho",
@@ -34,7 +35,7 @@ SETTINGS = {
 }
 # What a run leaves in checkpoints/, whole or half-written.
 _CHECKPOINT_FILE = re.compile(
-    r"\.?(layer-\d+|head|finetune)\.safetensors(\.\w+\.partial)?|metrics\.json|\.DS_Store"
+    r"\.?(layer-\d+|head|finetune|fit)\.safetensors(\.\w+\.partial)?|metrics\.json|\.DS_Store"
 )
 
 
@@ -53,11 +54,12 @@ _sizes.__name__ = "layer size"  # argparse shows this in its error
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxae", description=jaxae.__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    add = commands.add_parser("train", help="pretrain, add a softmax head, fine-tune").add_argument
+    add = commands.add_parser("train", help="train a classifier by a recipe").add_argument
     sources = "digits (the default), mnist, fashion-mnist, a folder of data files, or an .npz"
     add("data", nargs="?", default="digits", metavar="DATA", help=sources)
     add("--split", metavar="NAME", help="one of several sets in a folder, such as EMNIST's letters")
     add("--recipe", default="sparse", choices=recipes.RECIPES, help="default: sparse")
+    add("--labels", type=int, metavar="N", help="keep the labels of only so many training rows")
     add(
         "--out",
         type=Path,
@@ -128,17 +130,27 @@ def _writing_to(folder: Path, exist_ok: bool) -> Iterator[None]:
             raise
 
 
-def _draw(
-    folder: Path, data: datasets.Dataset, result: recipes.Result, goal: jaxae.Objective
-) -> None:
+def _draw(folder: Path, data: datasets.Dataset, result: recipes.Result, recipe: AnyRecipe) -> None:
     from jaxae import plots
 
+    plots.filters(result.stack or result.model, data.image_shape).savefig(folder / "filters.png")
+    plots.learning_curves(result.histories).savefig(folder / "learning_curves.png")
+    if isinstance(recipe, recipes.LadderRecipe):  # its decoder is not kept
+        return
     x, first = (data.x_test[:10] - result.shift) / result.scale, result.stack[0]
+    goal = recipe.objective
     level = at_step(goal.corruption, 0)
     noisy = jaxae.corrupt(jax.random.key(0), x, level, goal.noise) if level else None
-    plots.filters(first, data.image_shape).savefig(folder / "filters.png")
     plots.reconstructions(first, x, noisy, data.image_shape).savefig(folder / "reconstructions.png")
-    plots.learning_curves(result.histories).savefig(folder / "learning_curves.png")
+
+
+def _changed(recipe: AnyRecipe, changes: dict[str, float | str]) -> AnyRecipe:
+    if isinstance(recipe, recipes.Recipe):
+        return dataclasses.replace(recipe, objective=recipe.objective.replace(**changes))
+    if changes:
+        option = min(changes).replace("_", "-")
+        raise ValueError(f"--{option} is for pretraining, and the ladder has none; leave it out")
+    return recipe
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -150,27 +162,27 @@ def _train(args: argparse.Namespace) -> None:
         n: v for n, v in vars(args).items() if n in (*SETTINGS, "noise", "error") and v is not None
     }
     hidden = tuple(itertools.chain(*args.hidden)) if args.hidden else recipe.hidden
-    recipe = dataclasses.replace(
-        recipe, hidden=hidden, objective=recipe.objective.replace(**changes)
-    )
-    settings = {"data": args.data, "recipe": args.recipe, "seed": args.seed, "hidden": hidden}
-    settings |= {"split": args.split} if args.split else {}
+    recipe = _changed(dataclasses.replace(recipe, hidden=hidden), changes)  # type: ignore[arg-type]
+    settings = {"data": args.data, "recipe": args.recipe, "seed": args.seed}
+    settings |= {name: value for name in ("split", "labels") if (value := vars(args)[name])}
     folder = _folder(args)
     with _writing_to(folder, exist_ok=args.out is not None):
         held_out = " (held out, as the data has no test split)" if data.held_out else ""
         print(f"{args.data}: {len(data.x)} training rows, {len(data.x_test)} test rows{held_out}")
         key, checkpoints = jax.random.key(args.seed), folder / "checkpoints"
-        result = recipes.train(key, data, recipe, checkpoint=checkpoints)
+        result = recipes.train(key, data, recipe, args.labels, checkpoint=checkpoints)
+        settings["hidden"] = [len(layer.b) for layer in result.model.encoders]
         jaxae.save(folder / "model.safetensors", result.model)
-        _draw(folder, data, result, recipe.objective)
+        _draw(folder, data, result, recipe)
         metrics = result.metrics | settings | changes | {"test_rows_held_out": data.held_out}
         partial = checkpoints / "metrics.json"  # its arrival marks the run as finished
         partial.write_text(json.dumps(metrics, indent=2) + "\n")
         partial.replace(folder / "metrics.json")
         shutil.rmtree(checkpoints)
-    for when, suffix in (("before", "_before_finetuning"), ("after", "")):
+    stages = {"before fine-tuning: ": "_before_finetuning", " after fine-tuning: ": ""}
+    for when, suffix in stages.items() if result.stack else [("", "")]:
         train, test = (metrics[f"{split}_accuracy{suffix}"] for split in ("train", "test"))
-        print(f"{when:>6} fine-tuning: train accuracy {train:.2%}, test accuracy {test:.2%}")
+        print(f"{when}train accuracy {train:.2%}, test accuracy {test:.2%}")
     print(f"trained in {metrics['seconds']:.1f} s; the model, metrics and pictures are in {folder}")
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -9,13 +10,14 @@ import numpy as np
 from jax import Array
 
 from jaxae import inference
-from jaxae.core import names
+from jaxae.core import names, seeds
 from jaxae.core.models import Classifier, Stack
 from jaxae.core.objective import Objective
 from jaxae.core.pytrees import static
 from jaxae.data import arrays, chunks, provenance, settings, tables, values
 from jaxae.data.columns import read_table
 from jaxae.datasets import Dataset
+from jaxae.methods.ladder.fitting import fit_ladder
 from jaxae.methods.radius import choose_radius, largest_radius
 from jaxae.solvers.adam import FEWEST_STEPS, Adam
 from jaxae.solvers.lbfgs import LBFGS
@@ -36,6 +38,17 @@ class Recipe:
     pretrain: dict[str, Any]
     fit_head: dict[str, Any]
     finetune: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class LadderRecipe:
+    """Layer sizes, or None to choose them from the data; and other arguments of `fit_ladder`."""
+
+    hidden: tuple[int, ...] | None = None
+    fit_ladder: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+AnyRecipe: TypeAlias = Recipe | LadderRecipe
 
 
 class AtMost(float):
@@ -98,11 +111,21 @@ def denoising(data: Dataset) -> Recipe:
     )
 
 
-RECIPES = {recipe.__name__: recipe for recipe in (sparse, ufldl, denoising)}
+def ladder(data: Dataset) -> LadderRecipe:
+    """A ladder network, which takes its settings from the data."""
+    return LadderRecipe()
+
+
+RECIPES: dict[str, Callable[[Dataset], AnyRecipe]] = {
+    recipe.__name__: recipe for recipe in (sparse, ufldl, denoising, ladder)
+}
 
 
 class Result(NamedTuple):
-    """`model` takes rows in the data's units; `stack` takes `(x - shift) / scale`."""
+    """`model` takes rows in the data's units; `stack` takes `(x - shift) / scale`.
+
+    A ladder's stack is empty.
+    """
 
     model: Classifier
     stack: Stack
@@ -136,17 +159,74 @@ def _unscaled(model: Classifier, shift: Scale, scale: Scale) -> Classifier:
     return model.replace(encoders=(first, *model.encoders[1:]))
 
 
-def train(key: Array, data: Dataset, recipe: str | Recipe = "sparse", **options: Any) -> Result:
-    """Pretrains, fits a head and fine-tunes. `options`, such as `mesh`, go to each trainer.
+def train(
+    key: Array,
+    data: Dataset,
+    recipe: str | AnyRecipe = "sparse",
+    labels: int | None = None,
+    **options: Any,
+) -> Result:
+    """Pretrains, fits a head and fine-tunes; or trains a ladder.
+
+    With `labels`, only so many rows keep theirs, drawn by `key` from each class in proportion to
+    its size; the others are unlabelled. `options`, such as `mesh`, go to each trainer.
 
     `validation` is `(x, y)` in the data's units. The metrics' `seconds` is the time spent in the
     trainers, compilation included. If the recipe has a radius, their `radius` is the one that was
     used, in the units of `stack`, or None.
     """
-    if not isinstance(recipe, Recipe):
+    if not isinstance(recipe, AnyRecipe):
         names.choice("recipe", recipe, RECIPES)
         recipe = RECIPES[recipe](data)
-    values.labels(data.y, len(data.x), None)
+    y, _ = values.labels(data.y, len(data.x), None)
+    known = None if labels is None else _drawn(settings.key(key), np.asarray(y), labels)
+    if isinstance(recipe, LadderRecipe):
+        return _as_ladder(key, data, recipe, known, options)
+    return _in_stages(key, data, recipe, known, options)
+
+
+def _drawn(key: Array, y: np.ndarray, labels: int) -> np.ndarray | None:
+    """The rows that keep their labels, with one at least from each class. None is all of them."""
+    _, classes, sizes = np.unique(y, return_inverse=True, return_counts=True)
+    if not len(sizes) <= settings.count("labels", labels) <= len(y):
+        raise ValueError(
+            f"labels must be from {len(sizes)}, one for each class, to {len(y)}, one for each "
+            f"training row; got {labels}"
+        )
+    order = np.random.default_rng(int(seeds.seed_of(key))).permutation(len(y))
+    order = order[np.argsort(classes[order], kind="stable")]
+    rank = np.arange(len(y)) - (sizes.cumsum() - sizes).repeat(sizes)  # within its class
+    turn = np.where(rank, (rank + 0.5) / sizes.repeat(sizes), 0)
+    return None if labels == len(y) else np.sort(order[np.argsort(turn, kind="stable")[:labels]])
+
+
+def _accuracies(model: Classifier, data: Dataset, suffix: str = "") -> dict[str, float]:
+    splits = {"train": (data.x, data.y), "test": (data.x_test, data.y_test)}
+    return {
+        f"{split}_accuracy{suffix}": float((np.asarray(inference.predict(model, x)) == y).mean())
+        for split, (x, y) in splits.items()
+    }
+
+
+def _as_ladder(
+    key: Array,
+    data: Dataset,
+    recipe: LadderRecipe,
+    known: np.ndarray | None,
+    options: dict[str, Any],
+) -> Result:
+    start = time.perf_counter()
+    x, y, rest = (data.x, data.y, None) if known is None else (data.x[known], data.y[known], data.x)
+    model, history = fit_ladder(
+        key, x, y, rest, hidden=recipe.hidden, **recipe.fit_ladder, **options
+    )
+    metrics = {"seconds": time.perf_counter() - start} | _accuracies(model, data)
+    return Result(model, (), {"ladder": history}, metrics, 0.0, 1.0)
+
+
+def _in_stages(
+    key: Array, data: Dataset, recipe: Recipe, known: np.ndarray | None, options: dict[str, Any]
+) -> Result:
     start = time.perf_counter()
     shift, scale = _scaling(data)
     x: arrays.Data = _scaled(data.x, shift, scale)
@@ -160,23 +240,23 @@ def train(key: Array, data: Dataset, recipe: str | Recipe = "sparse", **options:
     stack, layers = pretrain(
         keys[0], x, recipe.hidden, recipe.objective, **recipe.pretrain, **greedy
     )
-    frozen, head = fit_head(keys[1], stack, x, data.y, **recipe.fit_head, **options)
+    rows, y = (x, data.y) if known is None else (chunks.gather(x, known), data.y[known])
+    frozen, head = fit_head(keys[1], stack, rows, y, **recipe.fit_head, **options)
     tuning = dict(recipe.finetune)
+    if known is not None and tuning.get("radius") is not None:
+        tuning.setdefault("unlabelled", x)
     if isinstance(tuning.get("radius"), AtMost):
         pilot_key = jax.random.fold_in(keys[2], 1)
-        tuning["radius"] = choose_radius(pilot_key, frozen, x, data.y, **tuning, **options)
+        tuning["radius"] = choose_radius(pilot_key, frozen, rows, y, **tuning, **options)
         if tuning["radius"] is None:
             tuning.pop("unlabelled", None)
-    tuned, last = finetune(keys[2], frozen, x, data.y, **tuning, **options)
+    tuned, last = finetune(keys[2], frozen, rows, y, **tuning, **options)
     metrics: dict[str, Any] = {"seconds": time.perf_counter() - start}
     if "radius" in tuning:
         metrics["radius"] = None if tuning["radius"] is None else float(tuning["radius"])
 
     frozen, tuned = _unscaled(frozen, shift, scale), _unscaled(tuned, shift, scale)
-    for suffix, model in (("_before_finetuning", frozen), ("", tuned)):
-        for split, inputs, y in (("train", data.x, data.y), ("test", data.x_test, data.y_test)):
-            correct = np.asarray(inference.predict(model, inputs)) == y
-            metrics[f"{split}_accuracy{suffix}"] = float(correct.mean())
+    metrics |= _accuracies(frozen, data, "_before_finetuning") | _accuracies(tuned, data)
     provenance.record(None, tuned, tables.checked(data.x))
     metrics["layer_losses"] = []
     for depth, layer in enumerate(stack):

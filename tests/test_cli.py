@@ -188,3 +188,39 @@ def test_killed_and_interrupted_runs_resume_bit_for_bit(tmp_path, capsys):
     assert main([*command, "--resume"]) == main([*command[:-1], "whole"]) == 0
     resumed, whole = (jaxae.load(f"{name}/model.safetensors") for name in ("out", "whole"))
     assert jax.tree.all(jax.tree.map(np.array_equal, resumed, whole))
+
+
+@pytest.mark.parametrize(("recipe", "least"), [("ladder", 0.9), ("denoising", 0.8)])
+def test_only_the_labels_asked_for_are_used(tmp_path, digits, recipe, least):
+    known = jaxae.recipes._drawn(jax.random.key(0), digits.y, 60)
+    assert (np.bincount(digits.y[known]) == 6).all()
+    np.savez(
+        "data.npz", x_train=digits.x, y_train=digits.y, x_test=digits.x_test, y_test=digits.y_test
+    )
+    line = ["train", "data.npz", "--recipe", recipe, "--labels", "60", "--hidden", "64,32"]
+    assert main([*line, "--out", "out"]) == 0
+    result = metrics(tmp_path / "out")
+    assert (result["labels"], result["hidden"]) == (60, [64, 32])
+    assert result["test_accuracy"] > least
+    assert result["train_accuracy"] < 0.98  # with every label, it would be above
+    assert (tmp_path / "out/filters.png").exists()
+
+
+def test_labels_are_drawn_in_proportion_and_from_every_class():
+    y = np.repeat([0, 1, 3], [900, 98, 2])
+    first, second = (jaxae.recipes._drawn(jax.random.key(seed), y, 51) for seed in (0, 1))
+    assert np.bincount(y[first]).tolist() == [45, 5, 0, 1]
+    assert len(set(first) | set(second)) > 90
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--labels 9", "labels must be from 10"),
+        ("--labels 5000", "one for each training row"),
+        ("--recipe ladder --l1 1", "--l1 is for pretraining"),
+    ],
+)
+def test_a_bad_number_of_labels_or_a_setting_that_the_ladder_lacks(capsys, options, message):
+    assert main(["train", *options.split()]) == 1
+    assert message in capsys.readouterr().err

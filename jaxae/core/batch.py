@@ -1,7 +1,7 @@
 """What a loss is given, and what it gives back."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol, Self, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax.numpy as jnp
 from flax import struct
@@ -23,7 +23,7 @@ class Batch(struct.PyTreeNode):
     - `step`: the step of training, at which `now` reads a schedule.
     - `value_range`: the lowest and highest value in all the data.
     - `sampling`: for a minibatch, the share of all the rows that it leaves out.
-    - `unlabelled`: a second batch, of rows that have no target.
+    - `unlabelled`: a second batch, of rows that have no target. Validation rows have none.
     """
 
     x: Array
@@ -43,6 +43,13 @@ class Batch(struct.PyTreeNode):
     def observed(self) -> Array:
         """Which entries of the target are not NaN."""
         return ~jnp.isnan(self.target)
+
+    def noise(self, width: int, draw: int = 0) -> Array:
+        """[rows, width] numbers of mean 0 and variance 1, independent for each `draw`.
+
+        They are bell-shaped, within ±3.5. On a CPU that is far quicker than `jax.random.normal`.
+        """
+        return seeds.bell(seeds.derive(self.seeds, draw), width).astype(self.x.dtype)
 
     def now(self, setting: Setting) -> Scalar:
         """A number as it is, and a schedule's value at this step."""
@@ -83,7 +90,8 @@ class Loss(Protocol[Model_contra]):
 
     For a running statistic, report it as a metric and give the loss a method
     `finished(model, means)`. What that returns, from the recent means of the metrics, is the model
-    that callbacks, validation and the caller get.
+    that callbacks, validation and the caller get. If that model is to be judged by another loss,
+    return it from a method `for_validation()`.
     """
 
     def __call__(
@@ -113,7 +121,7 @@ class TrainingLoss(Protocol[Model_contra]):
     def scales(self, model: Model_contra, batch: Batch) -> Scales:
         """Must call each layer of the model on inputs like those that it will train on."""
 
-    def for_validation(self) -> Self: ...
+    def for_validation(self) -> "TrainingLoss[Model_contra]": ...
 
     def beats_a_constant(self, model: Model_contra, batch: Batch) -> Array:
         """Whether the model does better than the best output that ignores its input."""

@@ -2,15 +2,15 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Self
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from jaxae.core import models
-from jaxae.core.batch import LEAST_GAIN, Aux, Batch, Scales
+from jaxae.core.batch import LEAST_GAIN, Aux, Batch, Scales, TrainingLoss
 from jaxae.core.moments import aimed_at
+from jaxae.core.pytrees import as_node
 
 
 class OwnLoss(struct.PyTreeNode):
@@ -38,13 +38,18 @@ class OwnLoss(struct.PyTreeNode):
     def finished(self) -> Callable[..., object] | None:
         return getattr(inspect.unwrap(self.function), "finished", None)
 
-    def for_validation(self) -> Self:
-        return self
+    def for_validation(self) -> TrainingLoss:
+        other = getattr(inspect.unwrap(self.function), "for_validation", None)
+        if other is None:
+            return self
+        return loss if isinstance(loss := other(), TrainingLoss) else OwnLoss(as_node(loss))
 
     def beats_a_constant(self, model: object, batch: Batch) -> Array:
         """Known only where the last layer's outputs are shaped as the target: then try its mean."""
+        if not isinstance(judge := self.for_validation(), OwnLoss):
+            return judge.beats_a_constant(model, batch)
         watched, ran = models.tapped(model)
-        ours, layers = self(watched, batch)[0], models.layers_in(model)
+        ours, layers = judge(watched, batch)[0], models.layers_in(model)
         if not ran:
             return jnp.asarray(True)
         last = list(ran)[-1]
@@ -53,7 +58,7 @@ class OwnLoss(struct.PyTreeNode):
             return jnp.asarray(True)
         aim = aimed_at(layers[last].unit, target.astype(batch.x.dtype))[0]
         layers[last] = layers[last].computed_by(lambda x, w: (x, jnp.zeros_like(w), aim))
-        constant = self(models.with_layers(model, layers), batch)[0]
+        constant = judge(models.with_layers(model, layers), batch)[0]
         # A tie proves nothing: that layer may not bear on the loss.
         return ~(constant < ours - LEAST_GAIN * jnp.abs(ours))
 

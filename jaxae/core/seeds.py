@@ -48,6 +48,14 @@ def uniform(seeds: Array, width: int) -> Array:
     return ((bits >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
+def bell(seeds: Array, width: int) -> Array:
+    """As `normal`, in a third of the time: each number is a sum of four bytes, standardised."""
+    bits = derive(seeds[..., None], jnp.arange(width))
+    pairs = (bits & 0x00FF00FF) + ((bits >> 8) & 0x00FF00FF)
+    total = ((pairs & 0xFFFF) + (pairs >> 16)).astype(jnp.int32).astype(jnp.float32)
+    return (total - 510) * (3 / (256**2 - 1)) ** 0.5
+
+
 def normal(seeds: Array, width: int) -> Array:
     """[rows] seeds -> [rows, width] standard normal numbers."""
     return 2**0.5 * jax.lax.erf_inv(2 * uniform(seeds, width) - 1)

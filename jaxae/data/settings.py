@@ -30,6 +30,7 @@ LIMITS = {
     **dict.fromkeys(["sparsity", "false_positive_rate"], _OPEN_FRACTION),
     **dict.fromkeys(["learning_rate", "emphasis", "radius"], _POSITIVE),
     **dict.fromkeys(["corruption", "sparsity_weight", "weight_decay", "l1"], _WEIGHT),
+    **dict.fromkeys(["denoising", "decay"], _WEIGHT),
     **dict.fromkeys(["contraction", "revival", "penalty_weight", "consistency"], _WEIGHT),
 }
 
@@ -40,6 +41,13 @@ def count(name: str, value: object) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}")
     return int(value)
+
+
+def sizes(hidden: int | Sequence[int]) -> list[int]:
+    found = [count("hidden", size) for size in (hidden if np.ndim(hidden) else [hidden])]  # type: ignore[union-attr]
+    if not found:
+        raise ValueError("hidden is empty; give at least one layer size, such as (200,)")
+    return found
 
 
 def number(name: str, value: Scalar) -> Scalar:

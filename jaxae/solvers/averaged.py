@@ -1,6 +1,6 @@
 """Adam for runs that stop early, before they have fitted the noise in their data."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import optax
 from jax import Array
 
 from jaxae.core.pytrees import Scalar
+from jaxae.data import settings
 from jaxae.solvers.adam import EPSILON, MOMENTUM, SECOND_MOMENTUM, Adam, Descent
 from jaxae.solvers.coordinates import Coordinates
 from jaxae.solvers.protocol import Function, Metrics, Survey
@@ -25,9 +26,13 @@ class Averaged(Adam):
     """AdamW on the weights themselves, whose result is their running average.
 
     An input with a smaller spread is so learnt more slowly, and a stop at a high rate is no loss.
+    `decay` shrinks the matrices. The other settings are `Adam`'s.
     """
 
-    decay: Scalar = 0.0  # of the matrices, for each unit of rate
+    decay: Scalar = 0.0  # for each unit of rate
+
+    def checked(self) -> Self:
+        return super().checked().replace(decay=settings.number("decay", self.decay))
 
     def transformation(self, steps: Array) -> optax.GradientTransformationExtraArgs:
         def matrices(params: optax.Params) -> object:

@@ -132,17 +132,7 @@ def finetune(
         weight_decay, corruption, noise, dropout, label_smoothing, consistency, radius
     )
     loss, needs = objectives.for_model(given, classifier)
-    task = Task(
-        seed,
-        classifier,
-        loss,
-        solver,
-        needs.opened(x, y, sample_weight),
-        needs.validation(validation),
-    )
-    if unlabelled is not None:
-        if radius is None or task.solver.plan(1, 1).batch_size is None:
-            raise ValueError("unlabelled rows need a radius, and a minibatch solver such as Adam")
-        others = sources.opened(unlabelled, features=needs.features, name="unlabelled")
-        task = task._replace(unlabelled=others.then(lambda table: table.with_target(None)))
+    objectives.require_use_of(unlabelled, loss)
+    source, held_out = needs.opened(x, y, sample_weight), needs.validation(validation)
+    task = Task(seed, classifier, loss, solver, source, held_out).with_unlabelled(unlabelled)
     return train(task, Options("finetune", patience, callback, mesh, checkpoint, progress))  # type: ignore[return-value]

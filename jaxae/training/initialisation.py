@@ -100,9 +100,7 @@ def designs(
     """An upper decoder repeats the activation below it if it `mirrors` that, or else is linear."""
     for name in options:
         names.choice("option", name, InitOptions.__annotations__)
-    sizes = [settings.count("hidden", size) for size in (hidden if np.ndim(hidden) else [hidden])]  # type: ignore[union-attr]
-    if not sizes:
-        raise ValueError("hidden is empty; give at least one layer size, such as (200,)")
+    sizes = settings.sizes(hidden)
     start, k, output = (
         options.get("start", "data"),
         options.get("k"),

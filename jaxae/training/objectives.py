@@ -168,6 +168,14 @@ def _wrapped(loss: Trimmed) -> Objective:
     return loss.objective
 
 
+def require_use_of(unlabelled: Rows | None, loss: TrainingLoss) -> None:
+    """A loss of the user's own is checked when it is traced."""
+    if unlabelled is not None and isinstance(loss, Supervision) and loss.radius is None:
+        raise ValueError("unlabelled rows need a radius, and a minibatch solver such as Adam")
+    if unlabelled is not None and isinstance(loss, Objective | Trimmed):
+        raise ValueError("an Objective needs no labels, so put the unlabelled rows in x")
+
+
 def for_head(loss: Supervision, features: int, outputs: int) -> Needs:
     if isinstance(loss, Regression):
         return Needs(features, output=Output(activations.LINEAR, outputs), supervised=True)

@@ -82,8 +82,10 @@ def train(task: Task, options: Options) -> tuple[object, History]:
 def _check_names(task: Task) -> None:
     names = task.source.head.names
     provenance.check_names(task.model, names)
-    for name, other in (("validation x", task.validation), ("unlabelled", task.unlabelled)):
-        provenance.same_names(names, None if other is None else other.head.names, name)
+    if task.validation is not None:
+        provenance.same_names(names, task.validation.head.names, "validation x")
+    if task.unlabelled is not None:
+        provenance.same_kind(task.source.head, task.unlabelled.head, "unlabelled")
 
 
 def _train(task: Task, options: Options, traced: bool) -> tuple[object, History]:

@@ -13,7 +13,7 @@ from jaxae.core.batch import Loss, Scales, TrainingLoss
 from jaxae.core.objective import Objective
 from jaxae.core.pytrees import T, float_type
 from jaxae.core.seeds import seed_of
-from jaxae.data import settings
+from jaxae.data import settings, sources
 from jaxae.data.arrays import Data, owned
 from jaxae.data.compilation import marked, set_up, tracing
 from jaxae.data.examples import Examples
@@ -48,6 +48,15 @@ class Task(NamedTuple):
         sizes = [np.size((layers[i - 1] if d.w is None else d).w) for i, d in enumerate(layers)]
         return sum(sizes) or sum(map(jnp.size, jax.tree.leaves(self.model)))
 
+    def with_unlabelled(self, rows: Rows | None) -> "Task":
+        if rows is None:
+            return self
+        if self.solver.plan(1, 1).batch_size is None:
+            raise ValueError("unlabelled rows need a minibatch solver, such as Adam")
+        features = self.source.head.features
+        others = sources.opened(rows, features=features, gaps=self.gaps, name="unlabelled")
+        return self._replace(unlabelled=others.then(lambda table: table.with_target(None)))
+
     def sources(self) -> list[Source]:
         return [source for source in (self.source, self.unlabelled) if source is not None]
 
@@ -79,14 +88,21 @@ def start(task: Task, plan: Plan, rows: int | None) -> Start:
     numbers = head.value_range, float(rows or math.inf), head.mean_weight()
     context = Context(owned(task.objective), task.seed, *numbers, plan.hold, plan.precision)  # type: ignore[arg-type]
     solver = suited(task.solver, task.model).unscheduled()
-    context = with_code(context, model, head, solver)
+    context = with_code(context, model, head, solver, task.unlabelled)
     state, baseline, metrics = _start(model, solver, context, sample, plan.steps)
-    judged = sample.replace(unlabelled=None).map(lambda column: column[:JUDGED_ROWS])
-    return Start(state, judged, baseline, metrics)
+    return Start(state, jax.tree.map(_judged_rows, sample), baseline, metrics)
+
+
+def _judged_rows(column: Data) -> Data:
+    return column[:JUDGED_ROWS] if np.ndim(column) else column
 
 
 def with_code(
-    context: Context, model: object, data: Table, solver: Solver | None = None
+    context: Context,
+    model: object,
+    data: Table,
+    solver: Solver | None = None,
+    unlabelled: Source | None = None,
 ) -> Context:
     """Notes what the user's functions now compute.
 
@@ -94,13 +110,18 @@ def with_code(
     Checkpoints compare the same checksum.
     """
     if not fingerprints.has_own_code(model, context.objective, solver) or tracing(
-        context, model, data, solver
+        context, model, data, solver, unlabelled
     ):
         return context
-    rows = data.sample(8)
+    rows = data.sample(8).replace(unlabelled=unlabelled and unlabelled.head.sample(8))
     code = fingerprints.program(_exercise, context, model, rows, solver, np.int32(0))
-    if data.examples.weight is not None:
-        _require_weighing(context, model, rows)
+    if data.examples.weight is not None and not _reads("weight", context, model, rows):
+        raise ValueError(
+            "sample_weight would be ignored, for this loss never reads batch.weight; average with "
+            "batch.mean, or return one value a row"
+        )
+    if unlabelled is not None and not _reads("unlabelled", context, model, rows):
+        raise ValueError("unlabelled would be ignored, for this loss never reads batch.unlabelled")
     return context.replace(code=code)
 
 
@@ -120,15 +141,13 @@ def _exercise(
     return solver.update(solver.init(model, survey), function)
 
 
-def _require_weighing(context: Context, model: object, rows: Examples) -> None:
+def _reads(field: str, context: Context, model: object, rows: Examples) -> bool:
+    """Whether the loss makes any use of that field of its batch."""
     batch = context.batch(rows, model, 0)
-    traced = jax.make_jaxpr(lambda w: context.objective(model, batch.replace(weight=w))[0])
-    program = traced(batch.weight).jaxpr
-    if not any(program.invars[0] is used for equation in program.eqns for used in equation.invars):
-        raise ValueError(
-            "sample_weight would be ignored, for this loss never reads batch.weight; average with "
-            "batch.mean, or return one value a row"
-        )
+    traced = jax.make_jaxpr(lambda v: context.objective(model, batch.replace(**{field: v}))[0])
+    program = traced(getattr(batch, field)).jaxpr
+    used = {id(operand) for equation in program.eqns for operand in equation.invars}
+    return any(id(given) in used for given in program.invars)
 
 
 def _with_fill(model: T, fill: Data | None) -> T:

@@ -20,7 +20,7 @@ the status `LEARNT_NOTHING`.
 
 import os
 from collections.abc import Sequence
-from typing import TypeAlias, Unpack
+from typing import TypeAlias, TypedDict, Unpack
 
 from jax import Array
 from jax.sharding import Mesh
@@ -50,6 +50,18 @@ Devices: TypeAlias = Mesh | None
 Folder: TypeAlias = str | os.PathLike[str]
 
 
+class Keywords(TypedDict, total=False):
+    """Those above, for a method that hands them on to `fit`."""
+
+    sample_weight: Rows | None
+    validation: Validation | None
+    patience: int
+    callback: Callback | None
+    mesh: Devices
+    checkpoint: Folder | None
+    progress: bool | None
+
+
 def fit(
     key: Array,
     model: T,
@@ -58,6 +70,7 @@ def fit(
     solver: AnySolver = Adam(),
     *,
     target: Rows | None = None,
+    unlabelled: Rows | None = None,
     sample_weight: Rows | None = None,
     validation: Validation | None = None,
     patience: int = 10,
@@ -69,13 +82,17 @@ def fit(
     """Trains one autoencoder, a stack unrolled from end to end, or any pytree under your own loss.
 
     The output is compared with `target`, which by default is `x`. Your own loss is described by
-    `core.Loss`; it finds the target, of any shape and type, in its batch.
+    `core.Loss`; it finds the target, of any shape and type, in its batch. Rows that have no
+    target, `unlabelled`, reach it as `batch.unlabelled`.
     """
     seed, solver = seed_of(settings.key(key)), as_solver(solver)
     loss, needs = objectives.for_model(objective, model)
+    objectives.require_use_of(unlabelled, loss)
     source = needs.opened(x, target, sample_weight)
     held_out = needs.validation(validation, like=source)
-    task = Task(seed, model, loss, solver, source, held_out, gaps=needs.gaps)
+    task = Task(seed, model, loss, solver, source, held_out, gaps=needs.gaps).with_unlabelled(
+        unlabelled
+    )
     return train(task, Options("fit", patience, callback, mesh, checkpoint, progress))  # type: ignore[return-value]
 
 

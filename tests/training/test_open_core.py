@@ -239,3 +239,26 @@ def test_contraction_is_refused_where_its_formula_does_not_hold(key, layer, x):
     model = layer.replace(encoder=Normalised(layer.encoder.w, layer.encoder.b))
     with pytest.raises(ValueError, match="contraction needs x W"):
         jaxae.loss(key, model, x, Objective(contraction=1))
+
+
+def test_unlabelled_rows_reach_a_loss_that_reads_them(key, x):
+    def towards_the_others(model, batch):
+        return batch.unlabelled.mean(((batch.unlabelled.x - model) ** 2).sum(1))
+
+    start, solver = jnp.zeros(64), jaxae.Averaged(batch_size=256, learning_rate=0.05, steps=400)
+    found, _ = jaxae.fit(key, start, x[:50], towards_the_others, solver, unlabelled=x[50:])
+    np.testing.assert_allclose(found, x[50:].mean(0), atol=2e-3)
+    with pytest.raises(ValueError, match=r"never reads batch\.unlabelled"):
+        jaxae.fit(key, start, x, lambda model, batch: (batch.x @ model) ** 2, unlabelled=x)
+    with pytest.raises(ValueError, match="put the unlabelled rows in x"):
+        jaxae.fit(key, jaxae.init(key, x, 4), x, unlabelled=x)
+
+
+def test_a_batchs_noise_is_standard_and_independent():
+    batch = jaxae.core.Batch(np.zeros((500, 1), "f"), None, None, np.arange(500, dtype=np.uint32))
+    first, second = (np.asarray(batch.noise(400, draw), float) for draw in (0, 1))
+    assert abs(first.mean()) < 0.01
+    assert abs(first.var() - 1) < 0.01
+    assert (first**4).mean() == pytest.approx(3 - 1.2 / 4, abs=0.05)  # of four uniform numbers
+    for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1)):
+        assert abs((first * other).mean()) < 0.01

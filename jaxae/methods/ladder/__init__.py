@@ -1,0 +1,1 @@
+"""The ladder network: a classifier whose every layer also learns to denoise."""

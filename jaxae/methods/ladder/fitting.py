@@ -1,0 +1,161 @@
+"""`fit_ladder`: its checks, its start, and the settings that come from the data."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Unpack, cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxae.core import names, seeds
+from jaxae.core.models import Classifier, Dense
+from jaxae.core.pytrees import Scalar
+from jaxae.data import arrays, provenance, settings, sources, tables
+from jaxae.data.compilation import set_up
+from jaxae.data.protocols import Source
+from jaxae.data.sources import Rows
+from jaxae.data.tables import Table
+from jaxae.methods.ladder.network import Curve, Ladder, LadderLoss, Lateral
+from jaxae.methods.ladder.scaling import scaling_of
+from jaxae.solvers.adam import Adam
+from jaxae.solvers.averaged import Averaged
+from jaxae.solvers.optax import as_solver
+from jaxae.training import objectives
+from jaxae.training.history import History
+from jaxae.training.trainers import AnySolver, Keywords, fit
+
+SAMPLE_ROWS = 4096
+BATCH_SIZE, RATE = 256, 0.005
+LABELS_A_CLASS = 10, 5000  # each setting moves geometrically from one value to the other over these
+USUAL = {
+    "corruption": (0.38, 0.28),
+    "denoising": (10.0, 1.5),
+    "consistency": (1.5, 1.0),
+    "decay": (0.05, 0.15),
+}
+STEPS_A_ROW, FEWEST_STEPS, MOST_STEPS = 0.5, 1000, 30_000
+WORK = 2**44  # rows times weights in a run, at most
+WIDTH_A_FEATURE, NARROWEST, WIDEST = 4, 128, 1000
+FEW = 0.25  # of the unlabelled rows: so few labelled ones add little to them
+
+
+def fit_ladder(
+    key: Array,
+    x: Rows,
+    y: Rows | None = None,
+    unlabelled: Rows | None = None,
+    solver: AnySolver = Adam(),
+    *,
+    hidden: int | Sequence[int] | None = None,
+    corruption: Scalar | None = None,
+    denoising: Scalar | None = None,
+    consistency: Scalar | None = None,
+    num_classes: int | None = None,
+    **keywords: Unpack[Keywords],
+) -> tuple[Classifier, History]:
+    """A classifier from a few labels and many `unlabelled` rows, by a ladder network.
+
+    Every layer learns to denoise itself while the classifier trains. The rows may be in any units,
+    and `unlabelled` may include those of `x`. The result is an ordinary `Classifier`, whose
+    prediction for a row depends on no other row. The `keywords` are those of every trainer.
+
+    - `hidden`: by default three ReLU layers. The first is four times as wide as a row, within 128
+      to 1,000, and the others each half the one below.
+    - `solver`: any minibatch solver. `Adam` runs as `Averaged`, by default for a step of 256 rows
+      for every two rows that there are, within 1,000 to 30,000.
+    - `corruption`: the deviation of the input noise, relative to the rows' typical principal axis.
+    - `denoising`, `consistency`: the weights of those terms, beside the labels' cross-entropy.
+      These three are by default 0.38, 10 and 1.5 with few labels, and lower with many.
+    """
+    seed = seeds.seed_of(settings.key(key))
+    for name in keywords:
+        names.choice("keyword", name, Keywords.__annotations__)
+    labelled = sources.opened(x, y, keywords.pop("sample_weight", None), target_name="y")
+    features, classes = labelled.head.features, objectives.labels_of(labelled.head, num_classes)[1]
+    needs = objectives.Needs(features, classes=classes, supervised=True)
+    keywords["validation"] = needs.validation(keywords.get("validation"))
+    labelled = rows = needs.opened(labelled).repeatable()
+    usual = _usual((labelled.rows or np.inf) / classes)
+    solver = _minibatch(solver, usual["decay"])
+    given = {"corruption": corruption, "denoising": denoising, "consistency": consistency}
+    weights = {n: settings.number(n, usual[n] if v is None else v) for n, v in given.items()}
+    if unlabelled is not None:
+        rows = sources.opened(unlabelled, features=features, name="unlabelled")
+        rows = _with_labelled(rows.repeatable() if solver.counts_epochs else rows, labelled)
+
+    widths = features, *_hidden(hidden, features), classes
+    solver = _with_length(solver, rows.rows, sum(a * b for a, b in itertools.pairwise(widths)))
+    sample, known = rows.head.sample(SAMPLE_ROWS).x, labelled.head.sample(SAMPLE_ROWS)
+    # A column may vary only in a rare class.
+    both = arrays.namespace(sample, known.x).concatenate([sample, known.x[: SAMPLE_ROWS // 8]])
+    prior = (known.target[:, None] == np.arange(classes)).mean(0, dtype=sample.dtype)  # type: ignore[index]
+    steps = solver.plan(rows.rows, 1).steps
+    loss = LadderLoss(prior, scaling_of(both), sample, steps, **weights)  # type: ignore[arg-type]
+    others = None if unlabelled is None else rows
+    start = _start(seeds.derive(seed, 0), prior, widths)
+    model, history = fit(key, start, labelled, loss, solver, unlabelled=others, **keywords)
+    provenance.record(None, model, labelled.head)
+    provenance.record(model, model, rows.head)
+    return cast(Classifier, model), history
+
+
+def _with_labelled(rows: Source, labelled: Source) -> Source:
+    """The rows to denoise. Joining two tables copies them, but then neither is much the larger."""
+    if not (isinstance(rows, Table) and isinstance(labelled, Table)):
+        return rows
+    if labelled.rows < FEW * rows.rows:
+        return rows
+    provenance.same_kind(labelled, rows, "unlabelled")
+    (x, weight), others = (labelled.examples.x, labelled.examples.weight), rows.examples.x
+    xp = arrays.namespace(x, weight, others)
+    weight = None if weight is None else xp.concatenate([weight, np.ones(len(others))])
+    joined = tables.checked(xp.concatenate([x, others]), None, weight)
+    return joined.replace(names=labelled.names or rows.names)
+
+
+def _hidden(given: int | Sequence[int] | None, features: int) -> list[int]:
+    width = min(max(WIDTH_A_FEATURE * features, NARROWEST), WIDEST)
+    return [width, width // 2, width // 4] if given is None else settings.sizes(given)
+
+
+def _usual(labels_a_class: float) -> dict[str, float]:
+    place = float(np.interp(np.log(labels_a_class), np.log(LABELS_A_CLASS), (0, 1)))
+    return {name: few * (many / few) ** place for name, (few, many) in USUAL.items()}
+
+
+def _minibatch(given: AnySolver, decay: float) -> Adam:
+    if type(given) is Adam:
+        rate = RATE if given.learning_rate is None else given.learning_rate
+        given = Averaged(**vars(given.replace(learning_rate=rate)), decay=decay)
+    if not isinstance(solver := as_solver(given), Adam):
+        raise ValueError("a ladder normalises each minibatch; use Adam or an optax optimizer")
+    return solver.replace(batch_size=solver.batch_size or BATCH_SIZE)
+
+
+def _with_length(solver: Adam, rows: int | None, weights: int) -> Adam:
+    steps = min(STEPS_A_ROW * (rows or np.inf), MOST_STEPS, WORK / (BATCH_SIZE * weights))
+    usual = None if solver.epochs else max(int(steps), FEWEST_STEPS)
+    return solver.replace(steps=solver.steps or usual)
+
+
+@set_up(2)
+def _start(seed: Array, prior: Array, widths: tuple[int, ...]) -> Ladder:
+    def matrix(draw: int, inputs: int, outputs: int) -> Array:
+        rows = seeds.derive(seeds.derive(seed, draw), jnp.arange(inputs))
+        return ((seeds.uniform(rows, outputs) - 0.5) * (12 / inputs) ** 0.5).astype(prior.dtype)
+
+    def flat(width: int) -> Curve:
+        zero = jnp.zeros(width, prior.dtype)
+        return Curve(zero, zero + 1, zero, zero, zero)
+
+    pairs = list(enumerate(itertools.pairwise(widths)))
+    *encoders, head = (
+        Dense(matrix(2 * i, a, b), jnp.zeros(b, prior.dtype), "relu") for i, (a, b) in pairs
+    )
+    return Ladder(
+        (*encoders, head.replace(activation="linear")),
+        jnp.ones_like(prior),
+        tuple(Dense(matrix(2 * i + 1, b, a), None, "linear") for i, (a, b) in pairs),  # type: ignore[arg-type]
+        tuple(Lateral(flat(width), flat(width)) for width in widths),
+    )

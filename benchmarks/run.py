@@ -48,6 +48,11 @@ def case(name, checkout=None, **options):
     return result
 
 
+def median_case(name, **options):
+    runs = [case(name, **options) for _ in range(1 if args.quick else 3)]
+    return {figure: np.median([run[figure] for run in runs]) for figure in runs[0]}
+
+
 def ratio(name, theirs, ours):
     print(f"  => {name}: {theirs / ours:.3g}x", flush=True)
 
@@ -60,9 +65,9 @@ def textbook():
     target = max([*known, objectives.min()])
     reached = seconds[np.argmax(objectives <= target)]
     print(f"  PyTorch first reaches layer 1's objective of {target:.4f} after {reached:.1f} s")
-    adam, search = case("jaxae.layer"), case("jaxae.curve", lbfgs_steps=100)
+    adam, search = median_case("jaxae.layer"), case("jaxae.curve", lbfgs_steps=100)
     steps = next((i + 1 for i, (_, loss) in enumerate(search["curve"]) if loss <= target), 400)
-    lbfgs, recipe = case("jaxae.layer", lbfgs_steps=steps, warm=False), case("jaxae.recipe")
+    lbfgs, recipe = case("jaxae.layer", lbfgs_steps=steps, warm=False), median_case("jaxae.recipe")
     for name, ours in (("default solver", adam), ("LBFGS()", lbfgs)):
         missed = "" if ours["objective"] <= target + 1e-4 else " (OBJECTIVE NOT REACHED)"
         ratio(f"layer 1, {name}, cold{missed}", reached, ours["cold_s"])

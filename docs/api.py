@@ -11,20 +11,21 @@ SECTIONS = {
     "Models": "Dense Autoencoder Classifier Regressor init save load",
     "Running a model": "encode codes decode reconstruct logits predict",
     "The loss": "Objective corrupt loss loss_terms",
-    "Training": "fit pretrain fit_head finetune choose_radius Adam LBFGS Optax History Status",
+    "Training": "fit pretrain fit_head finetune fit_ladder choose_radius Adam Averaged LBFGS "
+    "Optax History Status",
     "Watching, and streams": "Report Stream StreamError",
     "Your own loop": "init_state step State",
     "The core": "core.encode core.decode core.corrupt core.loss core.Activation core.Elementwise "
     "core.TopK core.JumpReLU core.Noise core.Error core.Batch core.Batch.mean core.Batch.now "
-    "core.Batch.pooled_mean core.Loss core.Aux core.Supervision core.Trimmed core.static "
-    "core.fixed",
+    "core.Batch.noise core.Batch.pooled_mean core.Loss core.Aux core.Supervision core.Trimmed "
+    "core.static core.fixed",
     "Many at once": "map_layers layer_statistics fit_layers sweep Sweep Sweep.table Sweep.rank",
     "Dictionaries": "fit_dictionary encode_sparse dictionary_metrics top_examples save_dictionary "
     "load_dictionary",
     "Anomalies": "fit_detector Detector anomaly_score anomaly_threshold expected_values",
     "Gaps and signals": "restore fit_signal SignalModel restore_signal reconstruct_signal windows",
-    "Data, recipes": "datasets.load datasets.Dataset recipes.train recipes.Recipe recipes.Result "
-    "recipes.AtMost",
+    "Data, recipes": "datasets.load datasets.Dataset recipes.train recipes.Recipe "
+    "recipes.LadderRecipe recipes.Result recipes.AtMost",
     "Plots": "plots.filters plots.reconstructions plots.comparison plots.learning_curves "
     "plots.frequencies plots.scores plots.explanation",
     "scikit-learn": "sklearn.AutoencoderImputer sklearn.AutoencoderImputer.sample "

@@ -11,15 +11,14 @@ from numpy.typing import ArrayLike
 from jaxae.core import models, names, seeds
 from jaxae.core.models import Classifier, Model, Regressor
 from jaxae.core.noises import Noise, RowNoise
-from jaxae.core.pytrees import Range, Scalar, T
+from jaxae.core.pytrees import Range, Scalar
 from jaxae.data import arrays, chunks, frames, networks, provenance, settings, tables, values
 from jaxae.data.arrays import Data
-from jaxae.data.chunks import Result
 from jaxae.data.compilation import marked
 from jaxae.data.examples import Examples
 
 
-def run(
+def run[T, Result](
     fn: Callable[[T, Array], Result],
     model: T,
     x: ArrayLike,
@@ -44,7 +43,7 @@ def run(
     )
 
 
-def _on_inputs(
+def _on_inputs[T, Result](
     fn: Callable[[T, Array], Result], model: T, x: ArrayLike, classifier: bool | None
 ) -> Result:
     return run(fn, model, x, networks.features(model, classifier=classifier), as_trained=True)

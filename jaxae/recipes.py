@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ from jaxae.training.evaluation import loss
 from jaxae.training.history import History
 from jaxae.training.trainers import pretrain
 
-Scale: TypeAlias = float | np.ndarray  # for all columns, or for each
+type Scale = float | np.ndarray  # for all columns, or for each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class LadderRecipe:
     fit_ladder: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-AnyRecipe: TypeAlias = Recipe | LadderRecipe
+type AnyRecipe = Recipe | LadderRecipe
 
 
 class AtMost(float):
@@ -175,7 +175,7 @@ def train(
     trainers, compilation included. If the recipe has a radius, their `radius` is the one that was
     used, in the units of `stack`, or None.
     """
-    if not isinstance(recipe, AnyRecipe):
+    if not isinstance(recipe, Recipe | LadderRecipe):
         names.choice("recipe", recipe, RECIPES)
         recipe = RECIPES[recipe](data)
     y, _ = values.labels(data.y, len(data.x), None)

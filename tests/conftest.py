@@ -1,16 +1,12 @@
 import contextlib
 import os
 import pathlib
-from importlib.metadata import version
 
 # Set before JAX starts, here and in child processes. Several processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Optimising thousands of small programs would take longer than all the rest. A flag that XLA does
-# not know is fatal.
+# Optimising thousands of small programs would take longer than all the rest.
 os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-    + " --xla_cpu_use_fusion_emitters=false" * (int(version("jaxlib").split(".")[1]) < 11),
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
 

@@ -1,7 +1,7 @@
 """What a loss is given, and what it gives back."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 from flax import struct
@@ -10,8 +10,6 @@ from jax.lax import stop_gradient
 
 from jaxae.core import seeds
 from jaxae.core.pytrees import Range, Scalar, Setting, at_step
-
-Model_contra = TypeVar("Model_contra", contravariant=True)
 
 
 class Batch(struct.PyTreeNode):
@@ -82,7 +80,7 @@ class Aux(NamedTuple):
     pooled: object = None
 
 
-class Loss(Protocol[Model_contra]):
+class Loss[Model](Protocol):
     """Any function, or callable pytree, `loss(model, batch, pooled) -> (value, Aux)`.
 
     It may leave out the `pooled` argument, and may return the value alone, or a dict of terms in
@@ -94,9 +92,7 @@ class Loss(Protocol[Model_contra]):
     return it from a method `for_validation()`.
     """
 
-    def __call__(
-        self, model: Model_contra, batch: Batch, pooled: object = None
-    ) -> tuple[Array, Aux]: ...
+    def __call__(self, model: Model, batch: Batch, pooled: object = None) -> tuple[Array, Aux]: ...
 
 
 class Scales(NamedTuple):
@@ -107,23 +103,21 @@ class Scales(NamedTuple):
 
 
 @runtime_checkable
-class TrainingLoss(Protocol[Model_contra]):
+class TrainingLoss[Model](Protocol):
     """A loss with all that the trainers ask of one. `names.loss` gives any other the defaults."""
 
-    def __call__(
-        self, model: Model_contra, batch: Batch, pooled: object = None
-    ) -> tuple[Array, Aux]: ...
+    def __call__(self, model: Model, batch: Batch, pooled: object = None) -> tuple[Array, Aux]: ...
 
     @property
     def ignores_padding(self) -> bool:
         """Whether rows of zero weight are sure to have no effect, so that shapes can be reused."""
 
-    def scales(self, model: Model_contra, batch: Batch) -> Scales:
+    def scales(self, model: Model, batch: Batch) -> Scales:
         """Must call each layer of the model on inputs like those that it will train on."""
 
-    def for_validation(self) -> "TrainingLoss[Model_contra]": ...
+    def for_validation(self) -> "TrainingLoss[Model]": ...
 
-    def beats_a_constant(self, model: Model_contra, batch: Batch) -> Array:
+    def beats_a_constant(self, model: Model, batch: Batch) -> Array:
         """Whether the model does better than the best output that ignores its input."""
 
 

@@ -1,7 +1,6 @@
 """Errors: how far each entry of an output is from its target."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax.tree_util import Partial
 
 from jaxae.core.activations import SIGMOID, Activation
 
-EntryError: TypeAlias = Callable[[Array, Array], Array]  # (z, target) -> one value an entry
+type EntryError = Callable[[Array, Array], Array]  # (z, target) -> one value an entry
 
 
 class Error(struct.PyTreeNode):

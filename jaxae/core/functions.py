@@ -10,7 +10,7 @@ from jaxae.core import names, seeds
 from jaxae.core.batch import Batch, Loss
 from jaxae.core.noises import Noise, RowNoise
 from jaxae.core.objective import Objective
-from jaxae.core.pytrees import Scalar, T, private
+from jaxae.core.pytrees import Scalar, private
 
 
 def _batch(key: Array, x: Array, target: Array | None = None, weight: Array | None = None) -> Batch:
@@ -33,7 +33,7 @@ def corrupt(key: Array, x: Array, level: Scalar, noise: str | Noise | RowNoise =
     return names.noise(noise)(_batch(key, x), level)[0].reshape(x.shape)
 
 
-def loss(
+def loss[T](
     key: Array,
     model: T,
     x: Array,

@@ -1,7 +1,7 @@
 """The models, as pytrees, and their forward maths. Rows are examples; weights are [in, out]."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, Self, TypeAlias
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,11 @@ from jax import Array
 
 from jaxae.core import activations, names, sparse
 from jaxae.core.activations import Activation
-from jaxae.core.pytrees import T, fixed, private, static
+from jaxae.core.pytrees import fixed, private, static
 from jaxae.core.sparse import Sparse
 
 # From (x, w) to some (x′, w′, b′) for which x′ w′ + b′ = x w + b.
-Operands: TypeAlias = Callable[[Array, Array], tuple[Array, Array, Array]]
+type Operands = Callable[[Array, Array], tuple[Array, Array, Array]]
 
 
 class Dense(struct.PyTreeNode):
@@ -149,11 +149,11 @@ class Regressor(Classifier):
     """Encoders under a linear head, whose outputs are the targets themselves."""
 
 
-Stack: TypeAlias = tuple[Autoencoder, ...]
-Model: TypeAlias = Network | Sequence[Network]
+type Stack = tuple[Autoencoder, ...]
+type Model = Network | Sequence[Network]
 
 
-def as_stack(model: T | Sequence[T]) -> tuple[T, ...]:
+def as_stack[T](model: T | Sequence[T]) -> tuple[T, ...]:
     return tuple(model) if type(model) in (tuple, list) else (model,)  # type: ignore[arg-type,return-value]
 
 
@@ -211,7 +211,7 @@ def layers_in(model: object) -> list[Dense]:
     return list(filter(_is_layer, jax.tree.leaves(model, _is_layer)))
 
 
-def with_layers(model: T, layers: Sequence[Dense]) -> T:
+def with_layers[T](model: T, layers: Sequence[Dense]) -> T:
     """The inverse of `layers_in`."""
     each = iter(layers)
     return jax.tree.map(lambda n: next(each) if _is_layer(n) else n, model, is_leaf=_is_layer)
@@ -230,7 +230,7 @@ def is_dictionary(model: object) -> bool:
     return plain and activations.is_sparse(encoder.unit) and decoder.unit is activations.LINEAR
 
 
-def tapped(model: T) -> tuple[T, dict[int, Array]]:
+def tapped[T](model: T) -> tuple[T, dict[int, Array]]:
     """The same model, and a dict that it fills with each layer's first input, as they run."""
     inputs: dict[int, Array] = {}
 

@@ -8,7 +8,7 @@ from jaxae.core.batch import TrainingLoss
 from jaxae.core.errors import EntryError, Error
 from jaxae.core.noises import Noise, RowNoise
 from jaxae.core.own_loss import OwnLoss
-from jaxae.core.pytrees import Name, T, as_node
+from jaxae.core.pytrees import Name, as_node
 
 TOP_K = "top-k"  # the one name that needs a number too
 ACTIVATIONS = {
@@ -35,7 +35,7 @@ def choice(kind: str, value: object, options: Collection[str]) -> None:
         raise ValueError(f"unknown {kind} {value!r}; choose one of {', '.join(options)}")
 
 
-def _named(kind: str, name: object, table: Mapping[str, T]) -> T:
+def _named[T](kind: str, name: object, table: Mapping[str, T]) -> T:
     choice(kind, name, table)
     return table[str(name)]
 

@@ -1,7 +1,6 @@
 """Corruption."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jaxae.core import seeds
 from jaxae.core.batch import Batch
 from jaxae.core.pytrees import Scalar, static
 
-RowNoise: TypeAlias = Callable[[Array, Array, Scalar], Array]  # (key, row, level) -> row
+type RowNoise = Callable[[Array, Array, Scalar], Array]  # (key, row, level) -> row
 DONORS = 256  # rows from which swap noise takes its entries
 
 

@@ -1,7 +1,6 @@
 """Penalties on weights and codes. Preactivations are a, codes h, and their means over rows ρ̂."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jaxae.core.models import Dense
 from jaxae.core.pytrees import Scalar
 from jaxae.core.sparse import Sparse
 
-Penalty: TypeAlias = Callable[[Dense, Array, Array], Array]  # (encoder, inputs, codes)
+type Penalty = Callable[[Dense, Array, Array], Array]  # (encoder, inputs, codes)
 
 
 def decay(layers: Iterable[Dense]) -> Array:

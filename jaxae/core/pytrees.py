@@ -2,26 +2,25 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self, TypeAlias, TypeVar
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-T = TypeVar("T")
-Scalar: TypeAlias = float | Array
-Schedule: TypeAlias = Callable[[Array], Scalar]  # from the step, as optax's are
-Setting: TypeAlias = Scalar | Schedule
-Range: TypeAlias = tuple[Scalar, Scalar]
+type Scalar = float | Array
+type Schedule = Callable[[Array], Scalar]  # from the step, as optax's are
+type Setting = Scalar | Schedule
+type Range = tuple[Scalar, Scalar]
 
 
-def static(default: T) -> T:
+def static[T](default: T) -> T:
     """A field that sets a shape or selects code. Every other field is a leaf."""
     return dataclasses.field(default=default, metadata={"pytree_node": False})
 
 
-def fixed(default: T) -> T:
+def fixed[T](default: T) -> T:
     """A field of arrays that training leaves as they are."""
     return dataclasses.field(default=default, metadata={"fixed": True})
 
@@ -52,7 +51,7 @@ class Function:
         return self.__wrapped__(*args, **kwargs)
 
 
-def as_node(value: T) -> T:
+def as_node[T](value: T) -> T:
     """A name or plain function as a pytree without leaves, so one field takes those and pytrees."""
     if type(value) is str:
         return Name(str(value))  # type: ignore[return-value]
@@ -83,7 +82,7 @@ def is_off(setting: Setting | None) -> bool:
     return setting is None or (isinstance(setting, int | float) and setting == 0)
 
 
-def private(array: T) -> T:
+def private[T](array: T) -> T:
     """A NumPy array's copy. JAX reads its arguments late, by when a caller may have reused them."""
     return np.array(array) if isinstance(array, np.ndarray) else array  # type: ignore[return-value]
 
@@ -93,7 +92,7 @@ def _fixed_fields(node: object) -> list[str]:
     return [field.name for field in fields if field.metadata.get("fixed")]
 
 
-def learnt(model: T) -> T:
+def learnt[T](model: T) -> T:
     """`model` with None in place of what training leaves alone: `fixed` fields, and integers."""
     if names := _fixed_fields(model):
         model = dataclasses.replace(model, **dict.fromkeys(names))  # type: ignore[type-var]
@@ -106,7 +105,7 @@ def learnt(model: T) -> T:
     return jax.tree.map(keep, model, is_leaf=lambda n: n is not model and bool(_fixed_fields(n)))
 
 
-def completed(part: T, whole: T) -> T:
+def completed[T](part: T, whole: T) -> T:
     """`part`, with each None that `learnt` left replaced from `whole`."""
     return jax.tree.map(
         lambda new, old: old if new is None else new, part, whole, is_leaf=lambda n: n is None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from types import ModuleType
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxae.core.pytrees import T, private
+from jaxae.core.pytrees import private
 from jaxae.data import frames
 from jaxae.data.compilation import is_tracer, tracing
 
-Data: TypeAlias = np.ndarray | Array  # on the host (a memmap too), on a device, or traced
+type Data = np.ndarray | Array  # on the host (a memmap too), on a device, or traced
 # The sizes of the axes before the last that also belong to one row. With None there are none, and
 # what looks like unflattened images is refused.
-Axes: TypeAlias = tuple[int, ...] | None
+type Axes = tuple[int, ...] | None
 
 
 @runtime_checkable
@@ -139,7 +139,7 @@ def is_rounded(x: Data) -> bool:
     return isinstance(x, np.ndarray) and not np.can_cast(x.dtype, floats(x[:0]).dtype)
 
 
-def owned(tree: T) -> T:
+def owned[T](tree: T) -> T:
     """`tree` with copies of its NumPy arrays, which JAX reads late, even in `jnp.array`."""
     for leaf in jax.tree.leaves(tree):
         if isinstance(leaf, np.ndarray):
@@ -147,7 +147,7 @@ def owned(tree: T) -> T:
     return tree
 
 
-def stacked(trees: Sequence[T]) -> T:
+def stacked[T](trees: Sequence[T]) -> T:
     """Equal pytrees on a new leading axis; on the host if possible, which compiles nothing."""
     if tracing(trees):
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)

@@ -2,31 +2,27 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxae.core.pytrees import T
 from jaxae.data import sharding
 from jaxae.data.compilation import HOT, jit
 from jaxae.data.examples import Examples
 from jaxae.data.protocols import Reader
 from jaxae.data.tables import TableReader
 
-Mean = TypeVar("Mean")
-
 
 @functools.partial(jax.jit, static_argnums=0)
-def _of_chunk(fn: Callable[[T, Examples], Mean], args: T, chunk: Examples) -> Mean:
+def _of_chunk[T, Mean](fn: Callable[[T, Examples], Mean], args: T, chunk: Examples) -> Mean:
     """Jitted so that finding its shapes, and then running it, trace it only once."""
     return fn(args, chunk)
 
 
 @jit(HOT, static=(0,), donated=(1,))
-def _accumulate(
+def _accumulate[T, Mean](
     fn: Callable[[T, Examples], Mean], so_far: tuple[Mean, Array], args: T, chunk: Examples
 ) -> tuple[Mean, Array]:
     mean, weight = so_far
@@ -37,7 +33,7 @@ def _accumulate(
     return mean, weight + added
 
 
-def mean(fn: Callable[[T, Examples], Mean], args: T, reader: Reader) -> Mean:
+def mean[T, Mean](fn: Callable[[T, Examples], Mean], args: T, reader: Reader) -> Mean:
     """The mean of `fn(args, chunk)`, each chunk counting by its weight."""
 
     def nothing(chunk: Examples) -> tuple[Mean, Array]:

@@ -7,7 +7,6 @@ import math
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +14,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import DTypeLike
 
-from jaxae.core.pytrees import T, private
+from jaxae.core.pytrees import private
 from jaxae.data.arrays import Data, floats, owned
 from jaxae.data.compilation import is_tracer, jit, on_cpu, tracing
-
-Result = TypeVar("Result")
 
 CHUNK_ENTRIES = 2**20  # on a CPU, a chunk's widest layer stays in cache
 STEADY = 256  # rows: with chunks of one shape, no row's rounding depends on the other rows
@@ -143,13 +140,15 @@ def gather(x: Data, index: Data) -> Data:
 
 
 @jit({}, static=(0,))
-def _apply(fn: Callable[[T, Array], Result], model: T, x: Data) -> Result:
+def _apply[T, Result](fn: Callable[[T, Array], Result], model: T, x: Data) -> Result:
     with jax.default_matmul_precision("highest"):  # the same outputs on every kind of device
         return fn(model, jnp.asarray(floats(x)))
 
 
 @jit({}, static=(0, 3))
-def _map_traced(fn: Callable[[T, Array], Result], model: T, x: Data, size: int) -> Result:
+def _map_traced[T, Result](
+    fn: Callable[[T, Array], Result], model: T, x: Data, size: int
+) -> Result:
     if len(x) <= size:
         return _apply(fn, model, x)
 
@@ -167,7 +166,7 @@ def _map_traced(fn: Callable[[T, Array], Result], model: T, x: Data, size: int) 
     return jax.lax.fori_loop(0, math.ceil(len(x) / size), write, blank)
 
 
-def map_rows(
+def map_rows[T, Result](
     fn: Callable[[T, Array], Result],
     model: T,
     x: Data,

@@ -9,23 +9,18 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxae.core.pytrees import T
 from jaxae.data.interpreter import MOST_WORK, Script, script_of
 
-P = ParamSpec("P")
-Options: TypeAlias = Mapping[str, int | str]
+type Options = Mapping[str, int | str]
 
-# For small programs: these compile about twice as soon, and elementwise work takes twice as long.
-LIGHT: Options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
-# For a `SetUp` that NumPy cannot run: these compile several times sooner, and run a little slower.
-ONCE: Options = {"xla_backend_optimization_level": 0, **LIGHT}
+# For a `SetUp` that NumPy cannot run: these compile sooner, and their elementwise work is slower.
+ONCE: Options = {"xla_backend_optimization_level": 0}
 # For inner loops: use AVX-512 where there is any.
 HOT: Options = {"xla_cpu_prefer_vector_width": 512}
 # For a loop over steps: each scalar that is lifted out of it would be a kernel more to compile.
@@ -45,14 +40,14 @@ def tracing(*trees: object) -> bool:
     return any(map(is_tracer, jax.tree.leaves(trees))) or is_tracer(_probe())
 
 
-def when(condition: bool | Array, compute: Callable[[], T], otherwise: T) -> T:
+def when[T](condition: bool | Array, compute: Callable[[], T], otherwise: T) -> T:
     """`lax.cond` when traced; else a plain `if`, so that `compute` may stream data."""
     if is_tracer(condition):
         return jax.lax.cond(condition, compute, lambda: otherwise)
     return compute() if condition else otherwise
 
 
-def required(condition: bool | np.bool_ | Array, value: T, message: Callable[[], str]) -> T:
+def required[T](condition: bool | np.bool_ | Array, value: T, message: Callable[[], str]) -> T:
     """`value`, if it passes a check. A traced check cannot raise, so it makes `value` NaN."""
     if is_tracer(condition):
         return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jnp.nan), value)
@@ -61,13 +56,13 @@ def required(condition: bool | np.bool_ | Array, value: T, message: Callable[[],
     return value
 
 
-def marked(tree: T, *checked: object) -> T:
+def marked[T](tree: T, *checked: object) -> T:
     """`tree`, with NaN for its floats if `required` has marked a mistake in anything `checked`."""
     marks = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(checked) if is_tracer(leaf)]
     return spoilt(tree, jnp.array(marks).any()) if marks else tree
 
 
-def spoilt(tree: T, condition: Array) -> T:
+def spoilt[T](tree: T, condition: Array) -> T:
     """`tree` times NaN where `condition` holds, which spoils its gradient too."""
     factor = jnp.where(condition, jnp.nan, 1)
     return jax.tree.map(
@@ -105,7 +100,7 @@ def _is_known(name: str, value: int | str) -> bool:
     return True
 
 
-class Program(Generic[P, T]):
+class Program[**P, T]:
     """`jax.jit` with compiler options, which JAX allows on an outermost call only."""
 
     def __init__(
@@ -148,7 +143,7 @@ class Program(Generic[P, T]):
         self._compiling = thread
 
 
-class SetUp(Program[P, T]):
+class SetUp[**P, T](Program[P, T]):
     """A program that runs about once, and so is left to NumPy, unless it is large or unusual."""
 
     def __init__(self, fn: Callable[P, T], static: tuple[int, ...]):
@@ -182,11 +177,11 @@ class SetUp(Program[P, T]):
             super().expect(*args, **kwargs)
 
 
-def set_up(*static: int) -> Callable[[Callable[P, T]], SetUp[P, T]]:
+def set_up[**P, T](*static: int) -> Callable[[Callable[P, T]], SetUp[P, T]]:
     return lambda fn: SetUp(fn, static)
 
 
-def jit(
+def jit[**P, T](
     cpu_options: Options, static: tuple[int, ...] = (), donated: tuple[int, ...] = ()
 ) -> Callable[[Callable[P, T]], Program[P, T]]:
     return lambda fn: Program(fn, cpu_options, static, donated)

@@ -5,7 +5,6 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -17,9 +16,9 @@ from jaxae.data.compilation import is_tracer
 from jaxae.data.examples import Examples
 from jaxae.data.tables import Table
 
-Part: TypeAlias = ArrayLike | os.PathLike[str] | None
-Item: TypeAlias = Part | Sequence[Part]  # x, or (x, target), or (x, target, weight)
-Check: TypeAlias = Callable[..., Table]  # `tables.checked`, with a trainer's options
+type Part = ArrayLike | os.PathLike[str] | None
+type Item = Part | Sequence[Part]  # x, or (x, target), or (x, target, weight)
+type Check = Callable[..., Table]  # `tables.checked`, with a trainer's options
 
 PIECE_BYTES = 2**18  # a list's shards are read in pieces this large, in random order
 TRACED = "a stream cannot be read under jit, vmap or sweep; pass an array"

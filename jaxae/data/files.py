@@ -5,14 +5,13 @@ import os
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 FORMAT_VERSION = 2
-Json: TypeAlias = Mapping[str, "Json"] | Sequence["Json"] | str | float | None
+type Json = Mapping[str, "Json"] | Sequence["Json"] | str | float | None
 
 
 def write(path: Path, arrays: dict[str, np.ndarray], description: Json) -> None:

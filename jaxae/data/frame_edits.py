@@ -2,7 +2,6 @@
 
 import decimal
 from collections.abc import Mapping
-from typing import TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from jaxae.data import frames
 from jaxae.data.frames import Category, Native
 
-Fills: TypeAlias = Mapping[int, tuple[np.ndarray, list[Category]]]  # by column: rows, and values
+type Fills = Mapping[int, tuple[np.ndarray, list[Category]]]  # by column: rows, and values
 
 
 def take(x: Native, rows: np.ndarray) -> Native:

@@ -5,14 +5,14 @@ import contextlib
 import datetime
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
-Native: TypeAlias = Any  # a frame or series of any library that narwhals knows, or an array
-Category: TypeAlias = str | float
-Categories: TypeAlias = tuple[Category, ...]
+type Native = Any  # a frame or series of any library that narwhals knows, or an array
+type Category = str | float
+type Categories = tuple[Category, ...]
 
 UNSEEN = -1.0  # the code of a category that is not in the list
 MOST_CATEGORIES = 256  # the rarer ones count as unseen

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
@@ -15,7 +15,7 @@ MOST_WORK = 2**28
 OVERHEAD, PRODUCTS_AN_ENTRY = 2**13, 32  # of an operation; and multiplications, in a matrix product
 CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
-Values: TypeAlias = Sequence[np.ndarray]
+type Values = Sequence[np.ndarray]
 
 
 class Script(NamedTuple):

@@ -3,13 +3,12 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 from numpy import ndarray
 
-Axes: TypeAlias = tuple[int, ...]
-Rule: TypeAlias = Callable[..., ndarray | Sequence[ndarray]]
+type Axes = tuple[int, ...]
+type Rule = Callable[..., ndarray | Sequence[ndarray]]
 
 
 def _divide(a: ndarray, b: ndarray) -> ndarray:

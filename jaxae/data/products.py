@@ -8,30 +8,27 @@ import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from jaxae.core.pytrees import T
 from jaxae.core.sparse import LAYER_SCOPE
 from jaxae.data.compilation import on_cpu
-
-Result = TypeVar("Result")
 
 LEAST_SIDE, LEAST_PRODUCTS = 96, 2**23  # below either, the rounding costs what it saves
 
 
 @functools.cache
 def has_bfloat16() -> bool:
-    """Whether the CPU has instructions for it, and JAX uses them."""
+    """Whether the CPU has instructions for it."""
     cpu = Path("/proc/cpuinfo")
-    return jax.__version_info__ >= (0, 10) and cpu.exists() and "avx512_bf16" in cpu.read_text()
+    return cpu.exists() and "avx512_bf16" in cpu.read_text()
 
 
-def narrowed(fn: Callable[[T], Result], argument: T) -> Result:
+def narrowed[T, Result](fn: Callable[[T], Result], argument: T) -> Result:
     """`fn(argument)`. Products that ask for a precision, as by the caller's setting, keep it."""
     if not (on_cpu() and has_bfloat16()):
         return fn(argument)

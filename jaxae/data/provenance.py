@@ -113,4 +113,6 @@ def _in_other_units(note: Note, x: np.ndarray) -> bool:
     least, most = note.low - reach, note.high + reach
     is_faint = 0 < FAINT * max(-low, high) < note.least_peak
     is_far = reach > 0 and (-np.inf < low < least or most < high < np.inf)
-    return is_faint or (is_far and ((x < least) | (x > most)).sum() > max(1, FAR_SHARE * x.size))
+    return is_faint or (
+        is_far and int(((x < least) | (x > most)).sum()) > max(1, FAR_SHARE * x.size)
+    )

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxae.core import names
-from jaxae.core.pytrees import Scalar, T, schedules
+from jaxae.core.pytrees import Scalar, schedules
 from jaxae.data.compilation import is_tracer, required
 
 
@@ -79,7 +79,7 @@ def _checked(record: object, name: str, value: Scalar) -> Scalar:
     return number(name, value)
 
 
-def numbers_of(record: T) -> T:
+def numbers_of[T](record: T) -> T:
     """The record with each number checked by its name. `scheduled` checks its schedules."""
     fields, skipped = dataclasses.fields(record), schedules(record)  # type: ignore[arg-type]
     values = {field: getattr(record, field.name) for field in fields if field.name in LIMITS}
@@ -116,7 +116,7 @@ def key(value: Array) -> Array:
     return value
 
 
-def per_layer(name: str, value: T | Sequence[T], depth: int) -> list[T]:
+def per_layer[T](name: str, value: T | Sequence[T], depth: int) -> list[T]:
     """One value for each layer, from one for all or a sequence."""
     values = cast(
         list[T],

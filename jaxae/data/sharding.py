@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxae.core.pytrees import T
 from jaxae.data.compilation import is_tracer
 
 
@@ -35,7 +34,7 @@ def using(mesh: Mesh | None) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 
-def with_auto_axes(fn: Callable[..., T], *args: object) -> T:
+def with_auto_axes[T](fn: Callable[..., T], *args: object) -> T:
     """A traced `fn(*args)`, with the Explicit axes of a surrounding `jax.set_mesh` made Auto."""
     if jax.sharding.get_abstract_mesh().explicit_axes:
         fn = jax.sharding.auto_axes(fn, out_sharding=PartitionSpec())
@@ -54,7 +53,7 @@ def divisible(size: int, mesh: Mesh | None) -> int:
     return math.ceil(size / devices) * devices
 
 
-def replicated(tree: T, mesh: Mesh | None) -> T:
+def replicated[T](tree: T, mesh: Mesh | None) -> T:
     """`tree` on every device. Across processes, `device_put` would gather and compare it."""
     if mesh is None:
         return jax.device_put(tree)
@@ -71,7 +70,7 @@ def replicated(tree: T, mesh: Mesh | None) -> T:
     return jax.device_put(tree, whole) if local else jax.tree.map(place, tree)
 
 
-def released(tree: T, mesh: Mesh | None) -> T:
+def released[T](tree: T, mesh: Mesh | None) -> T:
     """Replicated arrays as ordinary ones, tied to no mesh."""
     return tree if mesh is None else jax.device_put(jax.device_get(tree))
 

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxae.core.seeds import derive
 from jaxae.data.arrays import Data, namespace
-from jaxae.data.compilation import LIGHT, is_tracer, jit
+from jaxae.data.compilation import is_tracer, jit
 
 ROUNDS = 12  # each moves half of the rows, so 1 in 4,096 stays where it was
 GOLDEN_RATIO = 0.6180339887498949  # its multiples cover [0, 1) evenly, and alias with no period
@@ -25,7 +25,7 @@ def _shuffle(seed: Array, i: Array, n: Array) -> Array:
     return jax.lax.fori_loop(0, ROUNDS, swap_or_not, i + 0 * seed)
 
 
-@jit(LIGHT, static=(0, 1))
+@jit({}, static=(0, 1))
 def order(shape: tuple[int, int], run: int, seed: Array, *sizes: int | Array) -> Array:
     """The rows for some steps, [steps, slots], given the batch size, row count and first step.
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,7 +18,7 @@ from jaxae.data.protocols import Reader, Source
 from jaxae.data.streams import Stream, StreamSource
 from jaxae.data.tables import Table
 
-Rows: TypeAlias = ArrayLike | Iterable[Item] | Stream | Source  # what a trainer takes as x
+type Rows = ArrayLike | Iterable[Item] | Stream | Source  # what a trainer takes as x
 
 
 def is_stream(x: object) -> bool:

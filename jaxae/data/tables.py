@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxae.core.pytrees import Range, Scalar, T, static
+from jaxae.core.pytrees import Range, Scalar, static
 from jaxae.data import arrays, chunks, frames, sharding, shuffling, values
 from jaxae.data.arrays import Data
 from jaxae.data.compilation import is_tracer
@@ -71,7 +71,7 @@ class Table(struct.PyTreeNode):
     def with_target(self, target: Data | None) -> Self:
         return self.replace(examples=self.examples.replace(target=target))
 
-    def mapped(self, fn: Callable[[T, Array], Array], model: T) -> "Table":
+    def mapped[T](self, fn: Callable[[T, Array], Array], model: T) -> "Table":
         """The table with `fn(model, x)` for its `x`."""
         x = chunks.map_rows(fn, model, self.examples.x)
         return Table(self.examples.replace(x=x), values.value_range(x, gaps=True))

@@ -1,7 +1,7 @@
 """What the estimators share: reading a table, its weights, and their random numbers."""
 
 import dataclasses
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +16,7 @@ from jaxae.solvers.adam import Adam
 
 # scikit-learn reads the parameters from the generated __init__, and has its own repr.
 parameters = dataclasses.dataclass(repr=False, eq=False)
-Seed: TypeAlias = int | np.random.RandomState | None
+type Seed = int | np.random.RandomState | None
 FEW_ROWS = 64
 
 

@@ -1,6 +1,6 @@
 """Filling a table's gaps."""
 
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,8 +10,6 @@ from sklearn.utils import Tags
 from jaxae.data import frame_edits, frames, settings
 from jaxae.methods.tables import imputation
 from jaxae.sklearn.base import Seed, TableEstimator, counted, parameters
-
-Table = TypeVar("Table", bound=ArrayLike)
 
 
 @parameters
@@ -48,10 +46,10 @@ class AutoencoderImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator)
         )
         return self
 
-    def transform(self, X: Table) -> Table:
+    def transform[Table: ArrayLike](self, X: Table) -> Table:
         return self._filled(*self._read(X), None)
 
-    def sample(self, X: Table, draws: int = 5) -> list[Table]:
+    def sample[Table: ArrayLike](self, X: Table, draws: int = 5) -> list[Table]:
         """Several plausible completions of `X`, for multiple imputation.
 
         Each gap is drawn from its distribution given the rest of its row, as a value that its

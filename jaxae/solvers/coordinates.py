@@ -5,7 +5,7 @@ removes the one large eigenvalue that a non-zero mean gives the curvature, and t
 make a step mean the same on data of any scale. The loss sees only the real model, with W and b.
 """
 
-from typing import Generic, Protocol
+from typing import Generic, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,10 @@ from jax import Array
 from jaxae.core import activations, models
 from jaxae.core.models import Dense
 from jaxae.core.moments import aimed_at, moments
-from jaxae.core.pytrees import T, completed, learnt
+from jaxae.core.pytrees import completed, learnt
 from jaxae.solvers.protocol import Survey
+
+T = TypeVar("T")
 
 WIDEST_WHITENED = 2048  # beyond this a covariance costs more than it saves
 # These were tuned on MNIST, Fashion-MNIST, the digits and a table.
@@ -67,7 +69,7 @@ class Frame(struct.PyTreeNode):
         return real.computed_by(lambda x, w: (x - self.centre, w, at_centre))
 
 
-class Coordinates(Generic[T], struct.PyTreeNode):  # in this order for flax 0.11
+class Coordinates(Generic[T], struct.PyTreeNode):  # noqa: UP046 (flax 0.11 needs this order)
     """Maps a solver's `params`, which have the model's structure, to the model.
 
     Arrays outside the `frames` move in units of `pace`. With no frames at all, `params` are the
@@ -99,7 +101,7 @@ class Coordinates(Generic[T], struct.PyTreeNode):  # in this order for flax 0.11
         return optax.apply_updates(params, updates)
 
 
-def centred(model: T, survey: Survey, whiten: bool) -> Coordinates[T]:
+def centred[T](model: T, survey: Survey, whiten: bool) -> Coordinates[T]:
     """Coordinates for a model, with a frame for each layer whose inputs were seen."""
     stored = models.layers_in(model)
     ran = [stored[i].replace(w=models.matrix_of(stored, i)) for i in survey.inputs]

@@ -1,6 +1,6 @@
 """Any optax optimizer as a solver."""
 
-from typing import Self, TypeAlias
+from typing import Self
 
 import chex
 import jax
@@ -12,7 +12,9 @@ from jaxae.solvers.adam import Adam, Descent
 from jaxae.solvers.coordinates import Coordinates
 from jaxae.solvers.protocol import Solver, Survey
 
-Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+Optimizer = (
+    optax.GradientTransformation | optax.MultiSteps
+)  # not a `type`, which isinstance refuses
 
 
 class Optax(Adam):

@@ -2,15 +2,14 @@
 
 import enum
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 from jax import Array
 
 from jaxae.core.batch import Scales
 
-Metrics: TypeAlias = dict[str, Array]  # "loss", and whatever else the loss reports
-Function: TypeAlias = Callable[[object], tuple[Array, Metrics]]  # of the model
-Variables = TypeVar("Variables")  # a solver's own pytree
+type Metrics = dict[str, Array]  # "loss", and whatever else the loss reports
+type Function = Callable[[object], tuple[Array, Metrics]]  # of the model
 
 
 class Status(enum.IntEnum):
@@ -48,7 +47,7 @@ class Survey(NamedTuple):
 
 
 @runtime_checkable
-class Solver(Protocol[Variables]):
+class Solver[Variables](Protocol):
     """A pytree of settings. `init` and `update` are pure, and are compiled by the caller."""
 
     @property

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,8 @@ from jaxae.data import files, networks
 from jaxae.data.arrays import Data
 from jaxae.data.files import Json
 
-Tensors: TypeAlias = dict[str, Data]
-Config: TypeAlias = dict[str, Json]
+type Tensors = dict[str, Data]
+type Config = dict[str, Json]
 
 WEIGHTS = {"saelens": "sae_weights.safetensors", "sparsify": "sae.safetensors"}
 CONFIG = "cfg.json"

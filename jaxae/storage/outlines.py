@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,7 @@ from jaxae.methods.signals.stillness import Stillness
 from jaxae.methods.tables.imputer import Imputer
 from jaxae.methods.tables.knots import Knots
 
-Piece: TypeAlias = Callable[..., object]  # a class or a function
+type Piece = Callable[..., object]  # a class or a function
 
 _UNITS = (activations.Elementwise, activations.TopK, activations.JumpReLU)
 _METHODS = (Detector, Normal, Blend, Columns, Imputer, Knots, SignalModel, Masked, Stillness)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxae.data.arrays import Data
-from jaxae.data.compilation import LIGHT, STEPS, Program, jit, set_up, when
+from jaxae.data.compilation import STEPS, jit, set_up, when
 from jaxae.data.examples import Block
 from jaxae.data.protocols import Batching, Reader
 from jaxae.solvers.protocol import Metrics, Status
@@ -38,17 +38,13 @@ class Record(NamedTuple):
     validation: Array  # NaN unless it was measured at the block's end
 
 
+@jit(STEPS, donated=(0,))
 def _run_block(state: State[object], block: Block, blank: Data) -> tuple[State[object], Array]:
     def one(i: Array, carry: tuple[State[object], Array]) -> tuple[State[object], Array]:
         state, metrics = step(carry[0], block.at(i))
         return state, carry[1].at[i].set(as_row(metrics)[0])
 
     return jax.lax.fori_loop(0, block.steps, one, (state, jnp.asarray(blank)))
-
-
-_for_long_runs, _for_brief_runs = (
-    jit(options, donated=(0,))(_run_block) for options in (STEPS, {**STEPS, **LIGHT})
-)
 
 
 @set_up()
@@ -71,11 +67,6 @@ class Runner:
     validation: Reader | None
     patience: int
     metrics: Metrics  # zeros
-    is_brief: bool  # so that its steps would not repay a thorough compilation
-
-    @property
-    def _program(self) -> Program[[State[object], Block, Data], tuple[State[object], Array]]:
-        return _for_brief_runs if self.is_brief else _for_long_runs
 
     @property
     def blocks(self) -> int:
@@ -95,7 +86,7 @@ class Runner:
         if best is None:
             return progress
         if block is not None and self.training.layout.mesh is None:
-            self._program.expect(state, block, self.blank(self.batching.block))
+            _run_block.expect(state, block, self.blank(self.batching.block))
         return Progress(state, best._replace(loss=self._held_out_loss(state, best.model)))
 
     def _held_out_loss(self, state: State[object], model: object) -> Array:
@@ -117,7 +108,7 @@ class Runner:
             stopped: tuple[State[object], Data] = state, self.blank(1)
             state, rows = when(running, lambda: whole.step(state, self.training), stopped)
         else:
-            state, rows = self._program(state, block, self.blank(self.batching.block))
+            state, rows = _run_block(state, block, self.blank(self.batching.block))
         unmeasured = self.blank(1)[0, 0]
         if best is None:
             return Progress(state, None), Record(rows, unmeasured)

@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from jaxae.core.pytrees import T
 from jaxae.data import files
 from jaxae.data.sharding import is_key
 from jaxae.training import fingerprints
@@ -24,7 +23,7 @@ class Checkpoint:
         self.run = fingerprints.fingerprint(run)
         self.due = 0.0
 
-    def restore(self, like: T) -> T | None:
+    def restore[T](self, like: T) -> T | None:
         """The saved state, which has the structure of `like`, if there is one."""
         partials = self.path.parent.glob(f".{self.path.name}.*.partial")
         for partial in partials if jax.process_index() == 0 else ():

@@ -21,7 +21,6 @@ def trained(tasks: Sequence[Task], options: Sequence[Options]) -> list[tuple[obj
     """`train` for each of these tasks, which differ only in their numbers and arrays."""
     if tracing(tasks):
         return _in_one_program(tasks, options[0])
-    options = [own._replace(members=len(tasks)) for own in options]
     calls_user = options[0].callback or not all(isinstance(task.source, Table) for task in tasks)
     if calls_user or not threads_agree():
         return list(map(train, tasks, options))

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxae.core.batch import Loss
 from jaxae.core.objective import Objective
-from jaxae.core.pytrees import T, schedules
+from jaxae.core.pytrees import schedules
 from jaxae.core.seeds import seed_of
 from jaxae.data import chunks, provenance, settings
 from jaxae.data.arrays import owned
@@ -17,7 +17,7 @@ from jaxae.training import objectives, starting, whole
 from jaxae.training.step import Context
 
 
-def _metrics(
+def _metrics[T](
     key: Array,
     model: T,
     x: Rows,
@@ -41,7 +41,7 @@ def _metrics(
     return whole.metrics(context, model, 0 if step is None else step, reader)
 
 
-def loss_terms(
+def loss_terms[T](
     key: Array,
     model: T,
     x: Rows,
@@ -56,7 +56,7 @@ def loss_terms(
     return {name: value for name, value in metrics.items() if name != "loss"}
 
 
-def loss(
+def loss[T](
     key: Array,
     model: T,
     x: Rows,

@@ -3,7 +3,6 @@
 import dataclasses
 import zlib
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -12,7 +11,7 @@ from jax.tree_util import Partial
 from jaxae.data import chunks
 from jaxae.data.sharding import is_key
 
-Fingerprint: TypeAlias = str | dict[str, "Fingerprint"]
+type Fingerprint = str | dict[str, "Fingerprint"]
 CODE = "code"  # stands for a function, which only `program` can compare
 
 

@@ -9,7 +9,7 @@ from jaxae.core import models
 from jaxae.core.batch import Loss, TrainingLoss
 from jaxae.core.models import Autoencoder
 from jaxae.core.objective import Objective
-from jaxae.core.pytrees import Scalar, T, static
+from jaxae.core.pytrees import Scalar, static
 from jaxae.core.starts import Design
 from jaxae.data import networks, provenance, settings
 from jaxae.data.arrays import owned
@@ -84,7 +84,7 @@ def codes(layer: Autoencoder, x: Array) -> Array:
     return layer.encoder(x if layer.fill is None else models.fill_gaps(layer, x))
 
 
-def through(fn: Callable[[T, Array], Array], model: T, source: Source) -> Source:
+def through[T](fn: Callable[[T, Array], Array], model: T, source: Source) -> Source:
     """The source of `fn(model, x)`."""
     provenance.check_names(model, source.head.names)
     return source.then(lambda table: table.mapped(fn, model))

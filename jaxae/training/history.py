@@ -7,7 +7,7 @@ import itertools
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -72,7 +72,7 @@ class Report(NamedTuple):
     stage: str
 
 
-Callback: TypeAlias = Callable[[Report], object]
+type Callback = Callable[[Report], object]
 
 _overheard = contextvars.ContextVar[list[Array] | None]("statuses", default=None)
 

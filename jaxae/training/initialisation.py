@@ -1,7 +1,7 @@
 """`init`, and the checked description of each layer that it shares with `pretrain`."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypedDict
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxae.data.compilation import set_up
 from jaxae.data.sources import Rows
 
 SAMPLE_ROWS = 1024
-Units: TypeAlias = str | Activation | Sequence[str | Activation]  # one, or one a layer
+type Units = str | Activation | Sequence[str | Activation]  # one, or one a layer
 
 
 class InitOptions(TypedDict, total=False):

@@ -15,7 +15,6 @@ from jaxae import inference
 from jaxae.core import models, names
 from jaxae.core.models import Autoencoder, Stack
 from jaxae.core.objective import Objective
-from jaxae.core.pytrees import T
 from jaxae.core.seeds import derive, seed_of
 from jaxae.data import arrays, networks, settings, tables
 from jaxae.data.arrays import Data
@@ -32,7 +31,7 @@ from jaxae.training.trainers import AnySolver
 DEAD = 1e-3
 
 
-def map_layers(
+def map_layers[T](
     fn: Callable[[Autoencoder, Array], T], stack: Autoencoder | Stack, x: ArrayLike
 ) -> list[T]:
     """`fn(layer, its clean input)` for each layer of a stack, from the bottom up.
@@ -54,7 +53,7 @@ def map_layers(
 
 
 @jit({}, static=(0,))
-def _together(
+def _together[T](
     fn: Callable[[Autoencoder, Array], T], group: list[tuple[Autoencoder, Data]]
 ) -> list[T]:
     layers, inputs = arrays.stacked(group)

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -12,12 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxae.data import chunks, sharding
 from jaxae.data.arrays import owned
-from jaxae.data.chunks import Result
 from jaxae.data.compilation import STEPS, jit, on_cpu, threads_agree, tracing
-
-Case = TypeVar("Case")
-Shared = TypeVar("Shared")
-Static = TypeVar("Static")
 
 MAX_TOGETHER = 64
 SMALL_BYTES = 2**21  # on a CPU, vmap gains only while all the cases' arrays stay in cache
@@ -26,7 +20,7 @@ WORKSPACE_BYTES = 2**26  # allowed for what a case makes inside its loops
 
 
 @jit(STEPS, static=(0, 1, 2, 3))
-def _run(
+def _run[Case, Shared, Static, Result](
     fn: Callable[[Case, Shared, Static], Result],
     static: Static,
     vectorise: bool,
@@ -49,7 +43,7 @@ def _run(
     return jax.lax.with_sharding_constraint(sharded(cases, shared), sharding.spread(mesh, None))
 
 
-def map_cases(
+def map_cases[Case, Shared, Static, Result](
     fn: Callable[[Case, Shared, Static], Result],
     cases: Case,
     shared: Shared,
@@ -102,7 +96,7 @@ def map_cases(
     return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *results))
 
 
-def _bytes(
+def _bytes[Case, Shared, Static](
     fn: Callable[[Case, Shared, Static], object], cases: Case, shared: Shared, static: Static
 ) -> int:
     """Of all the arrays that one case makes."""

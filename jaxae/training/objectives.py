@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from jaxae.core.activations import Activation
 from jaxae.core.batch import Loss, TrainingLoss
 from jaxae.core.models import Autoencoder
 from jaxae.core.objective import Objective
-from jaxae.core.pytrees import Scalar, T, is_off
+from jaxae.core.pytrees import Scalar, is_off
 from jaxae.core.starts import Design
 from jaxae.core.supervision import Regression, Supervision
 from jaxae.core.trimming import Trimmed
@@ -23,8 +23,7 @@ from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
 from jaxae.data.tables import Table
 
-Validation: TypeAlias = Rows | tuple[Rows | None, ...]
-BuiltIn = TypeVar("BuiltIn", Objective, Supervision)
+type Validation = Rows | tuple[Rows | None, ...]
 
 
 class Output(NamedTuple):
@@ -122,7 +121,7 @@ def _no_target(name: str) -> ValueError:
     return ValueError(f"{name} is missing; pass it, or a stream of pairs (x, y)")
 
 
-def for_model(objective: Loss[T] | Objective, model: T) -> tuple[TrainingLoss, Needs]:
+def for_model[T](objective: Loss[T] | Objective, model: T) -> tuple[TrainingLoss, Needs]:
     """The loss, with the checks of a built-in one. Of a user's own, nothing is assumed."""
     loss = names.loss(objective)
     networks.trainable(model)
@@ -211,7 +210,7 @@ def for_units(
     return _without_zeros(objective, "weight_decay", "l1", "contraction", "sparsity_weight")
 
 
-def _without_zeros(loss: BuiltIn, *weights: str) -> BuiltIn:
+def _without_zeros[BuiltIn: (Objective, Supervision)](loss: BuiltIn, *weights: str) -> BuiltIn:
     """Under `jit`, a term or a noise of weight 0 would still be compiled and computed."""
     noise = names.noise(loss.noise)
     weights += ("corruption",) if noise.is_probability and not noise.leaves_gaps else ()

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxae.core.models import is_dictionary, layers_in
+from jaxae.core.models import is_dictionary
 from jaxae.core.own_loss import OwnLoss
 from jaxae.core.pytrees import learnt, schedules
 from jaxae.data import chunks, provenance, settings, sharding
@@ -29,7 +29,6 @@ from jaxae.training.starting import Start, Task
 
 # A block is short enough to answer Ctrl-C, and its rows are a small part of memory.
 BLOCK_STEPS, BLOCK_ENTRIES, BLOCK_WORK = 64, 2**22, 2**33
-BRIEF_WORK = 2**32  # in a whole run, whose steps then take less time than compiling them
 STREAM_BLOCK_STEPS = 16  # a slow stream should keep the first block waiting only briefly
 ACCELERATOR_ROOM = 16  # times as much as a CPU
 DICTIONARY_ROOM = 8  # most of its products are sparse, and each block pays for its large workspace
@@ -50,7 +49,6 @@ class Options(NamedTuple):
     model_from_data: bool = False  # so that another stream would have started it elsewhere
     warns: bool = True  # if nothing was learnt; an ensemble is judged as a whole
     block: int = BLOCK_STEPS  # the most steps between two checks
-    members: int = 1  # of the ensemble, which share one program
 
 
 def train(task: Task, options: Options) -> tuple[object, History]:
@@ -100,8 +98,7 @@ def _train(task: Task, options: Options, traced: bool) -> tuple[object, History]
     training = task.source.reader(layout)
     validation = None if task.validation is None else task.validation.reader(layout)
     batching = _batching(task, plan, options.block)
-    is_brief = _is_brief(task, batching, options.members)
-    runner = Runner(batching, training, validation, options.patience, start.metrics, is_brief)
+    runner = Runner(batching, training, validation, options.patience, start.metrics)
     readers = [] if plan.batch_size is None else [training]
     readers += [] if task.unlabelled is None else [task.unlabelled.reader(layout)]
     if traced:
@@ -128,13 +125,6 @@ def _step_work(task: Task, batch_size: int) -> int:
     """Rows times weights."""
     rows = chunks.power_of_two(max(source.rows or batch_size for source in task.sources()))
     return min(batch_size, rows) * task.weights()
-
-
-def _is_brief(task: Task, batching: Batching, runs: int) -> bool:
-    """A model that does not take a row as it is may use each weight many times on it."""
-    widths = [len(layer.w) for layer in layers_in(task.model)[:1]]
-    work = runs * batching.steps * _step_work(task, batching.batch_size)
-    return widths == [task.source.head.features] and work <= BRIEF_WORK
 
 
 def _batching(task: Task, plan: Plan, most: int) -> Batching:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxae.core import models
 from jaxae.core.batch import Loss, Scales, TrainingLoss
 from jaxae.core.objective import Objective
-from jaxae.core.pytrees import T, float_type
+from jaxae.core.pytrees import float_type
 from jaxae.core.seeds import seed_of
 from jaxae.data import settings, sources
 from jaxae.data.arrays import Data, owned
@@ -150,7 +150,7 @@ def _reads(field: str, context: Context, model: object, rows: Examples) -> bool:
     return any(id(given) in used for given in program.invars)
 
 
-def _with_fill(model: T, fill: Data | None) -> T:
+def _with_fill[T](model: T, fill: Data | None) -> T:
     """The fill belongs to the bottom layer, and to a model that was last trained with gaps."""
 
     def filled(part: object, fill: Data | None) -> object:
@@ -187,7 +187,7 @@ def _start(
     return state, jnp.asarray(survey.scales.baseline, dtype), survey.metrics
 
 
-def init_state(
+def init_state[T](
     key: Array,
     model: T,
     sample: Rows,

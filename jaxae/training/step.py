@@ -1,7 +1,7 @@
 """The state of a run, and the one step that moves it."""
 
 import contextlib
-from typing import Generic
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,15 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxae.core.batch import Batch, TrainingLoss
-from jaxae.core.pytrees import Range, Scalar, T, float_type, static
+from jaxae.core.pytrees import Range, Scalar, float_type, static
 from jaxae.core.seeds import GOLDEN
 from jaxae.data import arrays, tables
-from jaxae.data.compilation import LIGHT, jit
+from jaxae.data.compilation import jit
 from jaxae.data.examples import Examples
 from jaxae.solvers.protocol import Function, Metrics, Solver
 from jaxae.training.surveys import measured
+
+T = TypeVar("T")
 
 # A running mean spans about so many rows, but at most the last eighth of the steps so far.
 MEAN_ROWS, RECENT = 4096, 8
@@ -48,7 +50,7 @@ class Context(struct.PyTreeNode):
         return jax.default_matmul_precision(self.precision)
 
 
-class State(Generic[T], struct.PyTreeNode):  # in this order for flax 0.11
+class State(Generic[T], struct.PyTreeNode):  # noqa: UP046 (flax 0.11 needs this order)
     """Everything that `step` needs, from `init_state`. It is a pytree.
 
     `model` is the model so far, and `step` counts the steps taken. `status` is a `Status`; once it
@@ -69,7 +71,7 @@ class State(Generic[T], struct.PyTreeNode):  # in this order for flax 0.11
         return _solution(self)
 
 
-@jit(LIGHT)
+@jit({})
 @jax.default_matmul_precision("highest")
 def _solution(state: State[object]) -> object:
     model = state.solver.solution(state.variables)
@@ -83,7 +85,9 @@ def as_row(metrics: Metrics) -> Array:
     return jnp.stack([metrics[name] for name in sorted(metrics)])[None]
 
 
-def updated(state: State[T], function: Function, share: Scalar = 1.0) -> tuple[State[T], Metrics]:
+def updated[T](
+    state: State[T], function: Function, share: Scalar = 1.0
+) -> tuple[State[T], Metrics]:
     """The solver's step on any function of the model. It has at least a `share` in the means."""
     with state.context.precisely():
         variables, metrics, status = state.solver.update(state.variables, function)
@@ -95,7 +99,7 @@ def updated(state: State[T], function: Function, share: Scalar = 1.0) -> tuple[S
     return state.replace(variables=variables, step=state.step + running, status=status), metrics
 
 
-def step(
+def step[T](
     state: State[T], x: ArrayLike | tuple[ArrayLike | None, ...] | Examples
 ) -> tuple[State[T], Metrics]:
     """One step of the solver on the rows `x`, or on `(x, target)` or `(x, target, weight)`.
@@ -114,7 +118,7 @@ def step(
 
 
 @jax.jit
-def _step(state: State[T], examples: Examples) -> tuple[State[T], Metrics]:
+def _step[T](state: State[T], examples: Examples) -> tuple[State[T], Metrics]:
     context = state.context
 
     def function(model: object) -> tuple[Array, Metrics]:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,6 @@ from jax.sharding import Mesh
 from jax.tree_util import KeyPath
 
 from jaxae.core import names
-from jaxae.core.pytrees import T
 from jaxae.data import arrays, settings, values
 from jaxae.data.arrays import Data
 from jaxae.solvers.protocol import Status
@@ -25,7 +23,7 @@ from jaxae.training.mapping import map_cases
 
 
 @dataclasses.dataclass(frozen=True)
-class Sweep(Generic[T]):
+class Sweep[T]:
     """The results of `sweep`. `result[i]` is what the function returned for case i.
 
     - `settings`: each setting's value in each case, `seed` included.
@@ -89,7 +87,7 @@ class Sweep(Generic[T]):
         return jax.tree.leaves_with_path(self.outputs, lambda part: isinstance(part, History))
 
 
-def _case(
+def _case[T](
     case: Mapping[str, Data], data: tuple[object, ...], fn: Callable[..., T]
 ) -> tuple[T, Array]:
     """What `fn` returns, and whether each `Status` occurred inside it."""
@@ -104,7 +102,7 @@ def _case(
     return outputs, seen
 
 
-def sweep(
+def sweep[T](
     fn: Callable[..., T],
     grid: Mapping[str, Sequence[float]],
     *data: object,

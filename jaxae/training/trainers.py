@@ -20,7 +20,7 @@ the status `LEARNT_NOTHING`.
 
 import os
 from collections.abc import Sequence
-from typing import TypeAlias, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 from jax import Array
 from jax.sharding import Mesh
@@ -28,7 +28,6 @@ from jax.sharding import Mesh
 from jaxae.core.batch import Loss
 from jaxae.core.models import Autoencoder, Stack
 from jaxae.core.objective import Objective
-from jaxae.core.pytrees import T
 from jaxae.core.seeds import derive, seed_of
 from jaxae.data import settings, sharding
 from jaxae.data.sources import Rows
@@ -45,9 +44,9 @@ from jaxae.training.objectives import Validation
 from jaxae.training.run import Options, train
 from jaxae.training.starting import Task
 
-AnySolver: TypeAlias = Solver | Optimizer
-Devices: TypeAlias = Mesh | None
-Folder: TypeAlias = str | os.PathLike[str]
+type AnySolver = Solver | Optimizer
+type Devices = Mesh | None
+type Folder = str | os.PathLike[str]
 
 
 class Keywords(TypedDict, total=False):
@@ -62,7 +61,7 @@ class Keywords(TypedDict, total=False):
     progress: bool | None
 
 
-def fit(
+def fit[T](
     key: Array,
     model: T,
     x: Rows,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxae.core.batch import Batch
-from jaxae.core.pytrees import T, completed, learnt
+from jaxae.core.pytrees import completed, learnt
 from jaxae.data import averages
 from jaxae.data.arrays import Data
 from jaxae.data.compilation import HOT, jit
@@ -57,7 +57,7 @@ def metrics(context: Context, model: object, step: int | Array, reader: Reader) 
     return averages.mean(_metrics, _with_pooled(_Query(context, model, step), reader), reader)
 
 
-def step(state: State[T], reader: Reader) -> tuple[State[T], Data]:
+def step[T](state: State[T], reader: Reader) -> tuple[State[T], Data]:
     """The next state, and its metrics as a row."""
     if (chunk := averages.only_chunk(reader)) is not None:
         return _step_at_once(state, chunk)
@@ -66,7 +66,7 @@ def step(state: State[T], reader: Reader) -> tuple[State[T], Data]:
 
 
 @jit(HOT, donated=(0,))
-def _step_at_once(state: State[T], examples: Examples) -> tuple[State[T], Array]:
+def _step_at_once[T](state: State[T], examples: Examples) -> tuple[State[T], Array]:
     context = state.context
     state, metrics = updated(
         state,
@@ -78,13 +78,13 @@ def _step_at_once(state: State[T], examples: Examples) -> tuple[State[T], Array]
 
 
 @jit({})
-def _trial(state: State[T]) -> object:
+def _trial[T](state: State[T]) -> object:
     with state.context.precisely():
         return state.solver.trial(state.variables)
 
 
 @jit(HOT, donated=(0,))
-def _update(state: State[T], gradient: object, metrics: Metrics) -> tuple[State[T], Array]:
+def _update[T](state: State[T], gradient: object, metrics: Metrics) -> tuple[State[T], Array]:
     """Hands the solver a function whose value and gradient, at its trial, are those just found."""
 
     @jax.custom_vjp

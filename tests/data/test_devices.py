@@ -65,7 +65,7 @@ def test_a_whole_pipeline_on_a_mesh(key, x, y):
 @pytest.mark.parametrize(
     ("solver", "module", "name", "static"),
     [
-        (Adam(steps=20), blocks, "_for_brief_runs", ()),
+        (Adam(steps=20), blocks, "_run_block", ()),
         (LBFGS(1), averages, "_accumulate", (0,)),
         (LBFGS(1), whole, "_step_at_once", ()),
     ],

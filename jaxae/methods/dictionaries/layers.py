@@ -1,6 +1,6 @@
 """Dictionaries for several layers in one run, so that one stream feeds them all."""
 
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import struct
@@ -13,7 +13,7 @@ from jaxae.data import arrays
 from jaxae.methods.dictionaries.losses import Thresholded
 
 # In training a dict, by layer; once finished, one model with a leading axis.
-Dictionaries: TypeAlias = dict[int, Autoencoder] | Autoencoder
+type Dictionaries = dict[int, Autoencoder] | Autoencoder
 
 
 class _Layer(NamedTuple):

@@ -6,7 +6,7 @@ moves all the latents together. The cut's running mean goes into the finished mo
 """
 
 from collections.abc import Callable
-from typing import Self, TypeAlias
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ CROWDED_ROWS = 4
 EASING = 0.7  # the share of the run over which the rows' own cuts give way to the batch's
 
 # From a batch, how far each entry is above its level, and that level, to the codes.
-Gate: TypeAlias = Callable[[Batch, Array, Array], Array]
+type Gate = Callable[[Batch, Array, Array], Array]
 
 
 def _balanced(batch: Batch, values: Array, where: Array) -> Array:

@@ -1,7 +1,7 @@
 """The ladder's model and loss. They use only what is public, so a copy of this file trains too."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.lax import stop_gradient
 from jaxae.core import Aux, Batch, Supervision
 from jaxae.core.models import Classifier, Dense
 
-Moments: TypeAlias = tuple[Array, Array]  # each unit's mean and deviation
+type Moments = tuple[Array, Array]  # each unit's mean and deviation
 
 HIDDEN_NOISE = 0.3  # of normalised preactivations
 UPPER_COSTS = 1e-3, 1e-4  # of the first hidden layer's error, and of each above it

@@ -116,7 +116,7 @@ def _start(rng: np.random.Generator, step: np.ndarray, hidden: int, depth: int) 
 def _split(cells: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
     """The signal with gaps for some pieces, spread over the part that has samples, and those."""
     seen = ~np.isnan(cells).all(1)
-    length = max(1, min(PIECES * width, seen.sum() // (2 * HELD_OUT)))
+    length = max(1, min(PIECES * width, int(seen.sum()) // (2 * HELD_OUT)))
     is_held = seen.cumsum() // length % HELD_OUT == HELD_OUT // 2
     parted = np.where(is_held[:, None], cells, np.nan)[is_held | np.roll(is_held, width)]
     return np.where(is_held[:, None], np.nan, cells), parted

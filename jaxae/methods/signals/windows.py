@@ -6,7 +6,6 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxae.core.pytrees import T
 from jaxae.data import arrays, chunks, frames, settings, values
 
 
@@ -34,7 +33,7 @@ def windows(signal: ArrayLike, width: int, step: int = 1) -> np.ndarray:
     return every[:: settings.count("step", step) * channels]
 
 
-def overlapped(
+def overlapped[T](
     fn: Callable[[T, Array], Array],
     model: T,
     padded: np.ndarray,

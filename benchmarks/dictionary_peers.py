@@ -6,10 +6,13 @@ that training took. Both have AuxK on, for latents silent through a tenth of the
 
 import contextlib
 import io
+import os
 import types
 
 import torch
 from bench_tools import timed
+
+os.environ.setdefault("SPARSIFY_DISABLE_TRITON", "1")  # its kernels need a GPU
 
 
 class Replay(torch.nn.Module):

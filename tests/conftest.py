@@ -9,6 +9,7 @@ os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+os.environ.setdefault("SPARSIFY_DISABLE_TRITON", "1")  # its kernels need a GPU
 
 import hypothesis
 import jax

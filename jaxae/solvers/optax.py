@@ -12,9 +12,8 @@ from jaxae.solvers.adam import Adam, Descent
 from jaxae.solvers.coordinates import Coordinates
 from jaxae.solvers.protocol import Solver, Survey
 
-Optimizer = (
-    optax.GradientTransformation | optax.MultiSteps
-)  # not a `type`, which isinstance refuses
+type Optimizer = optax.GradientTransformation | optax.MultiSteps
+_KINDS = optax.GradientTransformation, optax.MultiSteps
 
 
 class Optax(Adam):
@@ -29,7 +28,7 @@ class Optax(Adam):
     narrows = False
 
     def checked(self) -> Self:
-        if not isinstance(self.optimizer, Optimizer):
+        if not isinstance(self.optimizer, _KINDS):
             raise ValueError("Optax needs an optimizer, as in Optax(optimizer=optax.sgd(0.1))")
         if self.learning_rate is not None:
             raise ValueError("Optax takes no learning_rate; give it to the optimizer")
@@ -71,7 +70,7 @@ def _is_schedule_free(state: object) -> bool:
 
 
 def as_solver(given: Solver | Optimizer) -> Solver:
-    solver = Optax(optimizer=given) if isinstance(given, Optimizer) else given
+    solver = Optax(optimizer=given) if isinstance(given, _KINDS) else given
     if not isinstance(solver, Solver) or isinstance(solver, type):
         raise ValueError(f"solver must be Adam(), LBFGS() or an optax optimizer, got {solver!r}")
     return solver.checked()

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import jax
+import numpy as np
 import platformdirs
 
 import jaxae
@@ -153,6 +154,10 @@ def _changed(recipe: AnyRecipe, changes: dict[str, float | str]) -> AnyRecipe:
     return recipe
 
 
+def _guessing(data: datasets.Dataset) -> float:
+    return float((data.y_test == np.bincount(data.y).argmax()).mean())
+
+
 def _train(args: argparse.Namespace) -> None:
     if not 0 <= args.seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, got {args.seed}")
@@ -183,6 +188,7 @@ def _train(args: argparse.Namespace) -> None:
     for when, suffix in stages.items() if result.stack else [("", "")]:
         train, test = (metrics[f"{split}_accuracy{suffix}"] for split in ("train", "test"))
         print(f"{when}train accuracy {train:.2%}, test accuracy {test:.2%}")
+    print(f"always guessing the commonest class: test accuracy {_guessing(data):.2%}")
     print(f"trained in {metrics['seconds']:.1f} s; the model, metrics and pictures are in {folder}")
 
 

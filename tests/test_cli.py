@@ -37,7 +37,9 @@ def test_the_default_run(tmp_path, capsys, digits):
     predicted = np.asarray(jaxae.predict(jaxae.load(first / "model.safetensors"), digits.x_test))
     assert (predicted == digits.y_test).mean() == result["test_accuracy"]
     assert len(list(first.glob("*.png"))) == 3
-    assert "held out" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "held out" in printed
+    assert "commonest class: test accuracy 10." in printed
     assert (
         main(["train", "--out", str(first)])
         == main(["train", "--out", str(first), "--resume"])

@@ -27,8 +27,12 @@ def test_examples_run(monkeypatch, tmp_path, page):
 
 def test_links_lead_somewhere():
     for path, text in PAGES.items():
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
-            assert (path.parent / target).exists(), (path.name, target)
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            page = (path.parent / target).resolve() if target else path
+            assert page.exists(), (path.name, target)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", PAGES[page].lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
 
 
 def test_the_reference_is_whole_and_current():

@@ -21,7 +21,7 @@ class Batch(struct.PyTreeNode):
     - `step`: the step of training, at which `now` reads a schedule.
     - `value_range`: the lowest and highest value in all the data.
     - `sampling`: for a minibatch, the share of all the rows that it leaves out.
-    - `unlabelled`: a second batch, of rows that have no target. Validation rows have none.
+    - `unlabelled`: a second batch, of rows that have no target. It may differ in length.
     """
 
     x: Array

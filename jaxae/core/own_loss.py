@@ -10,15 +10,18 @@ from jax import Array
 from jaxae.core import models
 from jaxae.core.batch import LEAST_GAIN, Aux, Batch, Scales, TrainingLoss
 from jaxae.core.moments import aimed_at
-from jaxae.core.pytrees import as_node
+from jaxae.core.pytrees import as_node, static
 
 
 class OwnLoss(struct.PyTreeNode):
     function: Callable[..., Array | tuple[Array, Aux | dict[str, Array]]]
+    pairs: bool = static(False)  # whether it is trained with unlabelled rows
 
     ignores_padding = False  # it may take a plain mean
 
     def __call__(self, model: object, batch: Batch, pooled: object = None) -> tuple[Array, Aux]:
+        if self.pairs and batch.unlabelled is None:  # held-out rows play both parts
+            batch = batch.replace(unlabelled=batch)
         later = list(inspect.signature(self.function).parameters.values())[2:]
         wanted = [p.name for p in later if p.name == "pooled" or _is_required(p)]
         result = self.function(model, batch, **dict.fromkeys(wanted[:1], pooled))

@@ -219,8 +219,7 @@ def read_table(
     values.value_range(raw, name, gaps=True, columns=names)
     sample, numeric = _sample(raw, weight), np.array([not found for found in categories])
     xp = arrays.namespace(sample)
-    low, high, reach = wild.tame_range(sample, numeric, misread)
-    least, most = low - reach, high + reach
+    low, high, least, most = wild.tame_range(sample, numeric, misread)
     if xp is np:
         low, high, gappy = wild.extremes(raw, weight, (low, high), (least, most))
 

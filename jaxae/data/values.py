@@ -120,9 +120,12 @@ def labels(
     found = np.unique(y).astype(float)
     wrong = found[~np.isfinite(found) | (found < 0) | (found != np.round(found))]
     if len(wrong):
+        hint = "for a quantity, use regression=True"
+        if wrong[0] == -1 or np.isnan(wrong[0]):
+            hint = "pass rows that have no label as unlabelled=, or leave them out"
         raise ValueError(
             f"{name} has the label {wrong[0]:g}; labels must be whole numbers from 0, "
-            f"as from np.unique({name}, return_inverse=True); for a quantity, use regression=True"
+            f"as from np.unique({name}, return_inverse=True); {hint}"
         )
     if num_classes is None:
         if len(found) == 1:

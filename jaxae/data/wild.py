@@ -18,14 +18,22 @@ def is_nines(x: Data) -> Data:
     )
 
 
-def tame_range(sample: Data, numeric: np.ndarray, misread: float) -> tuple[Data, Data, Data]:
-    """Each column's lowest and highest tame value, and how far beyond those the wild ones begin.
+def tame_range(sample: Data, numeric: np.ndarray, misread: float) -> tuple[Data, Data, Data, Data]:
+    """Each column's lowest and highest tame value, and the fences beyond which the wild ones lie.
 
     Up to a share `misread` of a column may be in other units.
     """
+    xp, marks = arrays.namespace(sample), _negative_marks(sample)
+    sample, mark = xp.where(marks, np.nan, sample), xp.where(marks, sample, -np.inf).max(0)
     low, high = -_highest_tame(-sample, misread), _highest_tame(sample, misread)
-    xp = arrays.namespace(sample)
-    return low, high, xp.where(numeric & _is_varied(sample), WILD * (high - low), np.inf)
+    reach = xp.where(numeric & _is_varied(sample), WILD * (high - low), np.inf)
+    return low, high, xp.maximum(low - reach, mark / 2), high + reach
+
+
+def _negative_marks(sample: Data) -> Data:
+    """Such as −9999 in a column with no other negative value: it is wild however wide that is."""
+    marks = is_nines(sample) & (sample < -90)
+    return marks & ~((sample < 0) & ~marks).any(0) & (sample > 0).any(0)
 
 
 def _is_varied(ordered: Data) -> Data:

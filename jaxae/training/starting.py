@@ -11,6 +11,7 @@ from jax import Array
 from jaxae.core import models
 from jaxae.core.batch import Loss, Scales, TrainingLoss
 from jaxae.core.objective import Objective
+from jaxae.core.own_loss import OwnLoss
 from jaxae.core.pytrees import float_type
 from jaxae.core.seeds import seed_of
 from jaxae.data import settings, sources
@@ -55,7 +56,9 @@ class Task(NamedTuple):
             raise ValueError("unlabelled rows need a minibatch solver, such as Adam")
         features = self.source.head.features
         others = sources.opened(rows, features=features, gaps=self.gaps, name="unlabelled")
-        return self._replace(unlabelled=others.then(lambda table: table.with_target(None)))
+        others, loss = others.then(lambda table: table.with_target(None)), self.objective
+        loss = loss.replace(pairs=True) if isinstance(loss, OwnLoss) else loss
+        return self._replace(objective=loss, unlabelled=others)
 
     def sources(self) -> list[Source]:
         return [source for source in (self.source, self.unlabelled) if source is not None]

@@ -148,3 +148,12 @@ def test_the_functions_refuse_polars_dates_too(key):
 def test_mistakes_in_new_rows_are_named(change, message):
     with pytest.raises(ValueError, match=message):
         fit_columns(TABLE).cells(change(TABLE))
+
+
+def test_a_negative_mark_is_wild_however_wide_its_column():
+    x = np.random.default_rng(0).uniform([1500, -30_000], [4000, 4000], (200, 2))
+    x[:4] = -9999
+    columns, raw = read_table(x)
+    wild = np.isnan(columns.tamed(columns.scaled(raw)))
+    assert np.argwhere(wild).tolist() == [[row, 0] for row in range(4)]
+    assert columns.scale[0] == pytest.approx(x[4:, 0].std(), rel=1e-4)

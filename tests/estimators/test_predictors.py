@@ -3,6 +3,7 @@ import pytest
 from messy import as_polars, people, with_gaps
 from scipy.special import expit
 from sklearn.datasets import load_digits, load_wine
+from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -118,3 +119,13 @@ def test_a_polars_frame_trains_as_a_pandas_one():
     )
     with pytest.raises(ValueError, match="in that order"):
         second.predict(as_polars(new.iloc[:, ::-1]))
+
+
+def test_a_few_labels_of_overlapping_classes_are_learnt_from():
+    for seed in range(2):
+        rng = np.random.default_rng(seed)
+        y = (rng.random(2000) < 0.22).astype(int)
+        x = rng.normal(0.7 * y[:, None] * (np.arange(11) < 4))
+        models = (classifier(members=None).fit(x[:60], y[:60], rest) for rest in (None, x))
+        alone, helped = (roc_auc_score(y, model.predict_proba(x)[:, 1]) for model in models)
+        assert min(alone, helped) > 0.7  # a linear model gets 0.76 to 0.79

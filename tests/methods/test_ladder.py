@@ -217,3 +217,16 @@ def test_mistakes_are_named(key, x, y):
     ]:
         with pytest.raises(ValueError, match=message):
             jaxae.fit_ladder(key, *arguments, **options)
+
+
+def test_overlapping_classes_get_no_false_confidence(key):
+    rng = np.random.default_rng(0)
+    y = (rng.random(2000) < 0.3).astype(int)
+    x = rng.normal(0.7 * y[:, None] * (np.arange(8) < 3))
+
+    def log_loss(**options):
+        solver = Adam(steps=1000)
+        model, _ = jaxae.fit_ladder(key, x[:100], y[:100], x, solver, hidden=(32, 16), **options)
+        return -log_softmax(np.asarray(jaxae.logits(model, x)), 1)[np.arange(len(y)), y].mean()
+
+    assert log_loss() < 0.85 * log_loss(corruption=0.38, consistency=1.5)

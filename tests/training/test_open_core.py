@@ -248,6 +248,11 @@ def test_unlabelled_rows_reach_a_loss_that_reads_them(key, x):
     start, solver = jnp.zeros(64), jaxae.Averaged(batch_size=256, learning_rate=0.05, steps=400)
     found, _ = jaxae.fit(key, start, x[:50], towards_the_others, solver, unlabelled=x[50:])
     np.testing.assert_allclose(found, x[50:].mean(0), atol=2e-3)
+    found, history = jaxae.fit(
+        key, start, x[:50], towards_the_others, solver, unlabelled=x[50:], validation=x[:20]
+    )
+    held_out = ((x[:20] - np.asarray(found)) ** 2).sum(1).mean()
+    assert np.nanmin(history.validation) == pytest.approx(held_out, rel=1e-4)
     with pytest.raises(ValueError, match=r"never reads batch\.unlabelled"):
         jaxae.fit(key, start, x, lambda model, batch: (batch.x @ model) ** 2, unlabelled=x)
     with pytest.raises(ValueError, match="put the unlabelled rows in x"):

@@ -12,10 +12,12 @@ from jaxae.core import names, seeds
 from jaxae.core.models import Classifier, Dense
 from jaxae.core.pytrees import Scalar
 from jaxae.data import arrays, provenance, settings, sources, tables
+from jaxae.data.arrays import Data
 from jaxae.data.compilation import set_up
 from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
 from jaxae.data.tables import Table
+from jaxae.methods.ladder import defaults
 from jaxae.methods.ladder.network import Curve, Ladder, LadderLoss, Lateral
 from jaxae.methods.ladder.scaling import scaling_of
 from jaxae.solvers.adam import Adam
@@ -25,18 +27,7 @@ from jaxae.training import objectives
 from jaxae.training.history import History
 from jaxae.training.trainers import AnySolver, Keywords, fit
 
-SAMPLE_ROWS = 4096
-BATCH_SIZE, RATE = 256, 0.005
-LABELS_A_CLASS = 10, 5000  # each setting moves geometrically from one value to the other over these
-USUAL = {
-    "corruption": (0.38, 0.28),
-    "denoising": (10.0, 1.5),
-    "consistency": (1.5, 1.0),
-    "decay": (0.05, 0.15),
-}
-STEPS_A_ROW, FEWEST_STEPS, MOST_STEPS = 0.5, 1000, 30_000
-WORK = 2**44  # rows times weights in a run, at most
-WIDTH_A_FEATURE, NARROWEST, WIDEST = 4, 128, 1000
+SAMPLE_ROWS, KNOWN_ROWS = 4096, 512
 FEW = 0.25  # of the unlabelled rows: so few labelled ones add little to them
 
 
@@ -66,7 +57,8 @@ def fit_ladder(
       for every two rows that there are, within 1,000 to 30,000.
     - `corruption`: the deviation of the input noise, relative to the rows' typical principal axis.
     - `denoising`, `consistency`: the weights of those terms, beside the labels' cross-entropy.
-      These three are by default 0.38, 10 and 1.5 with few labels, and lower with many.
+      These three are by default 0.38, 10 and 1.5 with few labels, and lower with many. Where
+      the labelled classes overlap, the noise is up to twice that, and consistency fades to 0.
     """
     seed = seeds.seed_of(settings.key(key))
     for name in keywords:
@@ -76,22 +68,26 @@ def fit_ladder(
     needs = objectives.Needs(features, classes=classes, supervised=True)
     keywords["validation"] = needs.validation(keywords.get("validation"))
     labelled = rows = needs.opened(labelled).repeatable()
-    usual = _usual((labelled.rows or np.inf) / classes)
-    solver = _minibatch(solver, usual["decay"])
-    given = {"corruption": corruption, "denoising": denoising, "consistency": consistency}
-    weights = {n: settings.number(n, usual[n] if v is None else v) for n, v in given.items()}
+    labels_a_class = (labelled.rows or np.inf) / classes
+    solver = _minibatch(solver, defaults.weights(labels_a_class)["decay"])
     if unlabelled is not None:
         rows = sources.opened(unlabelled, features=features, name="unlabelled")
         rows = _with_labelled(rows.repeatable() if solver.counts_epochs else rows, labelled)
+    sizes = defaults.hidden(features) if hidden is None else settings.sizes(hidden)
+    widths = features, *sizes, classes
+    if solver.epochs is None and solver.steps is None:
+        size = sum(a * b for a, b in itertools.pairwise(widths))
+        solver = solver.replace(steps=defaults.steps(rows.rows, size))
 
-    widths = features, *_hidden(hidden, features), classes
-    solver = _with_length(solver, rows.rows, sum(a * b for a, b in itertools.pairwise(widths)))
     sample, known = rows.head.sample(SAMPLE_ROWS).x, labelled.head.sample(SAMPLE_ROWS)
-    # A column may vary only in a rare class.
-    both = arrays.namespace(sample, known.x).concatenate([sample, known.x[: SAMPLE_ROWS // 8]])
-    prior = (known.target[:, None] == np.arange(classes)).mean(0, dtype=sample.dtype)  # type: ignore[index]
-    steps = solver.plan(rows.rows, 1).steps
-    loss = LadderLoss(prior, scaling_of(both), sample, steps, **weights)  # type: ignore[arg-type]
+    few, labels = known.x[:KNOWN_ROWS], cast(Data, known.target)
+    # A column may vary only in a rare class, so some labelled rows join the sample.
+    scaling = scaling_of(arrays.namespace(sample, few).concatenate([sample, few]))
+    usual = defaults.weights(labels_a_class, defaults.overlap(scaling(few), labels[:KNOWN_ROWS]))  # type: ignore[arg-type]
+    given = {"corruption": corruption, "denoising": denoising, "consistency": consistency}
+    weights = {n: settings.number(n, usual[n] if v is None else v) for n, v in given.items()}
+    prior = (labels[:, None] == np.arange(classes)).mean(0, dtype=sample.dtype)
+    loss = LadderLoss(prior, scaling, sample, solver.plan(rows.rows, 1).steps, **weights)  # type: ignore[arg-type]
     others = None if unlabelled is None else rows
     start = _start(seeds.derive(seed, 0), prior, widths)
     model, history = fit(key, start, labelled, loss, solver, unlabelled=others, **keywords)
@@ -114,29 +110,13 @@ def _with_labelled(rows: Source, labelled: Source) -> Source:
     return joined.replace(names=labelled.names or rows.names)
 
 
-def _hidden(given: int | Sequence[int] | None, features: int) -> list[int]:
-    width = min(max(WIDTH_A_FEATURE * features, NARROWEST), WIDEST)
-    return [width, width // 2, width // 4] if given is None else settings.sizes(given)
-
-
-def _usual(labels_a_class: float) -> dict[str, float]:
-    place = float(np.interp(np.log(labels_a_class), np.log(LABELS_A_CLASS), (0, 1)))
-    return {name: few * (many / few) ** place for name, (few, many) in USUAL.items()}
-
-
-def _minibatch(given: AnySolver, decay: float) -> Adam:
+def _minibatch(given: AnySolver, decay: Scalar) -> Adam:
     if type(given) is Adam:
-        rate = RATE if given.learning_rate is None else given.learning_rate
+        rate = defaults.RATE if given.learning_rate is None else given.learning_rate
         given = Averaged(**vars(given.replace(learning_rate=rate)), decay=decay)
     if not isinstance(solver := as_solver(given), Adam):
         raise ValueError("a ladder normalises each minibatch; use Adam or an optax optimizer")
-    return solver.replace(batch_size=solver.batch_size or BATCH_SIZE)
-
-
-def _with_length(solver: Adam, rows: int | None, weights: int) -> Adam:
-    steps = min(STEPS_A_ROW * (rows or np.inf), MOST_STEPS, WORK / (BATCH_SIZE * weights))
-    usual = None if solver.epochs else max(int(steps), FEWEST_STEPS)
-    return solver.replace(steps=solver.steps or usual)
+    return solver.replace(batch_size=solver.batch_size or defaults.BATCH_SIZE)
 
 
 @set_up(2)

@@ -16,7 +16,7 @@ PAIRED = 512  # rows, each with as many others
 def scaling_of(sample: Data) -> Scaling:
     """Evens out the columns, and gives the typical principal axis a deviation of 1."""
     xp = arrays.namespace(sample)
-    low, high, _ = wild.tame_range(sample, np.ones(sample.shape[1], bool), wild.RARE)
+    low, high, *_ = wild.tame_range(sample, np.ones(sample.shape[1], bool), wild.RARE)
     tame, span, varies = sample.clip(low, high), high - low, high > low
     span = required(varies.any(), span, lambda: "every row of x is the same; give rows that differ")
     usual = xp.nanmedian(xp.where(varies, span, np.nan))

@@ -22,7 +22,7 @@ from jaxae.solvers.adam import Adam
 from jaxae.solvers.averaged import Averaged
 from jaxae.solvers.protocol import Status
 from jaxae.training import objectives
-from jaxae.training.history import warn
+from jaxae.training.history import History, warn
 from jaxae.training.initialisation import init
 from jaxae.training.starting import Task
 
@@ -32,6 +32,9 @@ BATCH_SIZE, RATE, DECAY = 128, 0.01, 0.4
 FULL_RATE_ROWS, LEAST_PACE = 3000, 0.2  # below so many rows, the rate falls with their square root
 PRETRAINING_STEPS, PRETRAINING_PACE = 150, 1 / 3
 RADIUS = 0.5  # of the largest
+SLOWER, CLEARLY = 1 / 8, 0.99  # a second try's rate, and the share of the loss that it must beat
+
+type Results = Sequence[tuple[object, History]]
 
 
 class Design(NamedTuple):
@@ -74,14 +77,33 @@ def fit_predictor(
         training, validation = (_part(labelled, (fold == i % FOLDS) == held) for held in (0, 1))
         seed = runs.seed_from(rng)
         tasks.append(Task(seed, start, loss, solver, training or labelled, validation, unlabelled))
-    members, histories = zip(*runs.trained(tasks, "finetune"), strict=True)
-    if {int(history.status) for history in histories} == {Status.LEARNT_NOTHING}:
+    results: Results = runs.trained(tasks, "finetune")
+    if unlabelled is not None:  # where classes overlap, the consistency term can stop all learning
+        loss, solver = loss.replace(radius=None), _solver(given, labelled, most_rows=WORK / weights)
+        tasks = [task._replace(objective=loss, solver=solver, unlabelled=None) for task in tasks]
+        results = min(results, runs.trained(tasks, "finetune"), key=_held_out_loss)
+    if _learnt_nothing(results) and len(y) < FULL_RATE_ROWS:  # perhaps overfitted before any check
+        slower = solver.replace(learning_rate=SLOWER * cast(float, solver.learning_rate))
+        retried = runs.trained([task._replace(solver=slower) for task in tasks], "finetune")
+        results = (
+            retried if _held_out_loss(retried) < CLEARLY * _held_out_loss(results) else results
+        )
+    members = [cast(Classifier, member) for member, _ in results]
+    if _learnt_nothing(results):
         warn("the model learnt nothing: on held-out rows, no column of X helps to predict y")
     model, pairs = merged(members), zip(tasks, members, strict=True)
     held_out = [t.validation.head.mapped(models.output, m) for t, m in pairs if t.validation]
     if held_out and classifies:
         model = model.replace(head=calibration(model.head, held_out))
     return front.before(model)
+
+
+def _learnt_nothing(results: Results) -> bool:
+    return {int(history.status) for _, history in results} == {Status.LEARNT_NOTHING}
+
+
+def _held_out_loss(results: Results) -> float:
+    return sum(np.nanmin(run.validation) for _, run in results if run.validation is not None)
 
 
 def _solver(given: Adam, table: Table, pace: float = 1.0, most_rows: float = np.inf) -> Adam:

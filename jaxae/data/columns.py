@@ -117,7 +117,7 @@ class Columns(struct.PyTreeNode):
 
     def require_values(self, cells: Data) -> None:
         if isinstance(cells, np.ndarray) and (empty := np.isnan(np.fmax.reduce(cells, 0))).any():
-            title = frames.title(empty.argmax(), self.names)
+            title = frames.title(int(empty.argmax()), self.names)
             raise ValueError(f"{title} is NaN in every row, so there is nothing to learn; drop it")
 
     @property

@@ -32,7 +32,8 @@ def value_range(
         if low >= -_FLOAT32_MAX and high <= _FLOAT32_MAX:
             return low, high
     low, high = np.inf, -np.inf
-    lowest, highest = (np.fmin, np.fmax) if gaps else (np.minimum, np.maximum)
+    lowest: np.ufunc = np.fmin if gaps else np.minimum
+    highest: np.ufunc = np.fmax if gaps else np.maximum
     for start, given in chunks.slices(x):
         # NumPy compares 16-bit floats slowly.
         part = arrays.floats(given) if given.dtype.itemsize == 2 else given
@@ -46,7 +47,7 @@ def value_range(
 def require_finite(x: Data, first: int, gaps: bool, columns: Sequence[str] | None) -> None:
     """The check in `value_range`, of the rows from `first`; with a shortcut for a few of them."""
     small = isinstance(x, np.ndarray) and x.size <= chunks.CHUNK_ENTRIES and x.dtype == np.float32
-    if not (small and np.isfinite(x).all()) and not is_tracer(x):
+    if not (small and np.isfinite(np.asarray(x)).all()) and not is_tracer(x):
         value_range(x, "x", gaps, columns, first)
 
 
@@ -58,7 +59,7 @@ def _bad_entry(
     row, column = np.argwhere(~(np.abs(x) <= _FLOAT32_MAX) & ~(gaps & np.isnan(x)))[0]
     value = x[row, column]
     found = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value} (too large)"
-    where = f"row {first_row + row}, {frames.title(column, columns)}"
+    where = f"row {first_row + row}, {frames.title(int(column), columns)}"
     fix = ', or see AutoencoderImputer, and noise="missing"' if np.isnan(value) else ""
     return ValueError(f"{name} has {found} at {where}; drop or replace such entries{fix}")
 

@@ -83,7 +83,7 @@ def extremes(
         lowest, highest = (
             (part.min(0).astype(float), part.max(0).astype(float)) if len(part) else (low, high)
         )
-        gappy |= np.isnan(lowest)
+        gappy |= np.isnan(np.asarray(lowest))
         if (odd := ~((lowest >= fences[0]) & (highest <= fences[1]))).any():
             cells = part[:, odd].astype(float)
             tame = (cells >= fences[0][odd]) & (cells <= fences[1][odd])

@@ -193,7 +193,8 @@ class AutoencoderClassifier(ClassifierMixin, _Predictor):
 def _require_no_sentinel(y: np.ndarray) -> None:
     """Any other wild target may be real, and the very thing to predict."""
     columns, raw = read_table(y, name="y")
-    if (found := np.isnan(columns.tamed(columns.scaled(raw))) & wild.is_nines(y)).any():
+    tamed = np.asarray(columns.tamed(columns.scaled(raw)))
+    if (found := np.isnan(tamed) & wild.is_nines(y)).any():
         raise ValueError(
             f"y has {y[found][0]:g}, which looks like a mark for a gap; drop those rows"
         )

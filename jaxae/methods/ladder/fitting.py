@@ -120,7 +120,7 @@ def _minibatch(given: AnySolver, decay: Scalar) -> Adam:
 
 
 @set_up(2)
-def _start(seed: Array, prior: Array, widths: tuple[int, ...]) -> Ladder:
+def _start(seed: Array, prior: Data, widths: tuple[int, ...]) -> Ladder:
     def matrix(draw: int, inputs: int, outputs: int) -> Array:
         rows = seeds.derive(seeds.derive(seed, draw), jnp.arange(inputs))
         return ((seeds.uniform(rows, outputs) - 0.5) * (12 / inputs) ** 0.5).astype(prior.dtype)

@@ -52,7 +52,7 @@ def prepared(columns: Columns, cells: np.ndarray) -> tuple[Front, np.ndarray]:
 
 def _ramps(columns: Columns, cells: np.ndarray, bins: int, features: int) -> Dense:
     knots = fit_knots(columns, cells, bins, None)
-    is_bin = knots.ordered & np.isfinite(knots.below)
+    is_bin = knots.ordered & np.isfinite(np.asarray(knots.below))
     is_bin &= np.bincount(knots.owner)[knots.owner] > 2  # or its ramp is the feature itself
     place, width = np.searchsorted(columns.owners, knots.owner[is_bin]), knots.below[is_bin]
     identity = np.eye(features, dtype="f")

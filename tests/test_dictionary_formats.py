@@ -97,6 +97,8 @@ def test_a_round_trip(tmp_path, unit, format):
     model = dictionary(unit)
     jaxae.save_dictionary(tmp_path / "new", model, format)
     assert_close(jaxae.load_dictionary(tmp_path / "new"), model)
+    with pytest.raises(ValueError, match="read it with load_dictionary"):
+        jaxae.load(tmp_path / "new")
 
 
 def test_float64_stays_so(tmp_path, float64):

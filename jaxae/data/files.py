@@ -37,8 +37,6 @@ def replace(path: Path, content: bytes) -> None:
 
 def read(path: Path) -> tuple[dict[str, np.ndarray], Json, int]:
     """The arrays, the description and the format's version."""
-    if (path / "cfg.json").is_file():
-        raise ValueError(f"{path} is a folder with a cfg.json; read it with load_dictionary")
     if not path.is_file():
         raise ValueError(f"{path} is not a file; check the path")
     try:

@@ -15,6 +15,7 @@ from jaxae.core.models import Autoencoder, Classifier
 from jaxae.data import files, networks, provenance
 from jaxae.data.files import Json
 from jaxae.methods.anomalies.detector import Detector
+from jaxae.storage.dictionaries import CONFIG
 from jaxae.storage.outlines import Builder, MissingPiece, Outliner, from_format_1
 from jaxae.training.history import History
 
@@ -54,7 +55,10 @@ def load(path: str | os.PathLike[str], classes: Iterable[Callable[..., object]] 
 
     `classes` lists your own classes and functions that the model holds; they are found by name.
     """
-    arrays, description, version = files.read(Path(path).expanduser())
+    file = Path(path).expanduser()
+    if (file / CONFIG).is_file():
+        raise ValueError(f"{file} is a folder with a {CONFIG}; read it with load_dictionary")
+    arrays, description, version = files.read(file)
     pieces = {piece.__name__: piece for piece in (getattr(c, "func", c) for c in classes)}
     try:
         if not isinstance(description, dict):

@@ -48,6 +48,12 @@ def test_each_kind_finds_the_features_with_k_latents_on(kind, tmp_path):
     assert_equal(jaxae.load(tmp_path / "model"), model)
 
 
+def test_top_k_usually_finds_nearly_every_feature():
+    solver, keys = Adam(steps=1000, batch_size=128), map(jax.random.key, range(3))
+    models = [jaxae.fit_dictionary(key, X, 64, k=4, solver=solver)[0] for key in keys]
+    assert np.median(list(map(recovery, models))) > 0.95
+
+
 def test_only_jump_relu_has_a_threshold_for_each_latent():
     spreads = [np.ptp(fitted(kind).encoder.activation.threshold) for kind in KINDS[1:4]]
     assert spreads[:2] == [0, 0]

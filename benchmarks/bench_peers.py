@@ -197,7 +197,9 @@ def epoch(data, denoising, hidden):
             start(x.shape[1], hidden), loss, x, order[: len(order) // 512 * 512].view(-1, 512)
         )
 
-    ways = {"float32_s": loss, "autocast_s": torch.autocast(DEVICE, torch.bfloat16)(loss)}
+    ways = {"float32_s": loss}
+    if DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported():  # or it is 20x slower
+        ways["autocast_s"] = torch.autocast(DEVICE, torch.bfloat16)(loss)
     if not data.quick:
         ways |= {f"compiled_{name}": torch.compile(way) for name, way in ways.items()}
     return {name: typical(lambda way=way: run(way), 3) for name, way in ways.items()}

@@ -43,14 +43,25 @@ def case(name, checkout=None, **options):
         environment.pop(slow, None)
     output = subprocess.check_output([sys.executable, script, call], env=environment)
     result = json.loads(output.splitlines()[-1])
-    figures = (f"{figure} {v:.5g}" for figure, v in result.items() if not isinstance(v, list))
-    print(f"{name} {checkout or ''} {options or ''}:", ", ".join(figures), flush=True)
+    show(f"{name} {checkout or ''} {options or ''}", result)
     return result
 
 
-def median_case(name, **options):
-    runs = [case(name, **options) for _ in range(1 if args.quick else 3)]
-    return {figure: np.median([run[figure] for run in runs]) for figure in runs[0]}
+def show(label, result):
+    figures = (f"{figure} {v:.5g}" for figure, v in result.items() if not isinstance(v, list))
+    print(f"{label}:", ", ".join(figures), flush=True)
+
+
+def medians(*cases):
+    """Of three runs of each `(name, options)`. They take turns, as the machine's speed drifts."""
+    rounds = [[case(n, **options) for n, options in cases] for _ in range(1 if args.quick else 3)]
+    found = [
+        {figure: np.median([run[figure] for run in runs]) for figure in runs[0]}
+        for runs in zip(*rounds, strict=True)
+    ]
+    for (name, _), figures in zip(cases, found, strict=True):
+        show(f"  median of {name}", figures)
+    return found
 
 
 def ratio(name, theirs, ours):
@@ -65,9 +76,10 @@ def textbook():
     target = max([*known, objectives.min()])
     reached = seconds[np.argmax(objectives <= target)]
     print(f"  PyTorch first reaches layer 1's objective of {target:.4f} after {reached:.1f} s")
-    adam, search = median_case("jaxae.layer"), case("jaxae.curve", lbfgs_steps=100)
+    adam, recipe = medians(("jaxae.layer", {}), ("jaxae.recipe", {"reference": False}))
+    search = case("jaxae.curve", lbfgs_steps=100)
     steps = next((i + 1 for i, (_, loss) in enumerate(search["curve"]) if loss <= target), 400)
-    lbfgs, recipe = case("jaxae.layer", lbfgs_steps=steps, warm=False), median_case("jaxae.recipe")
+    lbfgs = case("jaxae.layer", lbfgs_steps=steps, warm=False)
     for name, ours in (("default solver", adam), ("LBFGS()", lbfgs)):
         missed = "" if ours["objective"] <= target + 1e-4 else " (OBJECTIVE NOT REACHED)"
         ratio(f"layer 1, {name}, cold{missed}", reached, ours["cold_s"])
@@ -115,6 +127,12 @@ def adam(target=0.985):
             ratio(f"{centred=}, {figure}, {reached}", median(peer, "seconds"), median(ours, figure))
 
 
+def layer_2():
+    runs = [case("jaxae.recipe", seed=seed) for seed in range(1 if args.quick else 3)]
+    excess = np.median([run["layer_2_objective"] / run["layer_2_by_lbfgs"] - 1 for run in runs])
+    print(f"  => the recipe's layer 2 ends {excess:.2%} above LBFGS(200)", flush=True)
+
+
 def scipy():
     case("peers.scipy_lbfgs")
 
@@ -122,13 +140,13 @@ def scipy():
 def epochs():
     for hidden, denoising in itertools.product((200, 1000), (False, True)):
         options = {"denoising": denoising, "hidden": hidden}
-        ours, peer = (case(f"{side}.epoch", **options) for side in ("jaxae", "peers"))
+        ours, peer = medians(("jaxae.epoch", options), ("peers.epoch", options))
         best = min(seconds for way, seconds in peer.items() if way.endswith("_s"))
         ratio("one Adam epoch, warm", best, ours["warm_s"])
 
 
 def inference():
-    ours, peer = case("jaxae.inference"), case("peers.inference")
+    ours, peer = medians(("jaxae.inference", {}), ("peers.inference", {}))
     for figure in ours:
         if figure.endswith("_ms"):
             ratio(figure, peer[figure], ours[figure])
@@ -146,7 +164,7 @@ def dictionary_memory():
 
 
 def streaming():
-    held, mapped = (case("jaxae.streaming", mapped=mapped) for mapped in (False, True))
+    held, mapped = medians(*(("jaxae.streaming", {"mapped": m}) for m in (False, True)))
     for figure in ("fit_s", "predict_s"):
         ratio(f"{figure}, memmap against memory", held[figure], mapped[figure])
 
@@ -156,10 +174,9 @@ def open_core():
 
 
 def sweep():
-    runs = [(case("peers.sweep")["seconds"], case("jaxae.sweep")["cold_s"]) for _ in range(3)]
-    peer, ours = np.median(runs, 0)
-    ratio("against torch.func.vmap", peer, ours)
-    ratio("against our own loop", case("jaxae.sweep", loop=True)["cold_s"], ours)
+    ours, peer = medians(("jaxae.sweep", {}), ("peers.sweep", {}))
+    ratio("against torch.func.vmap", peer["seconds"], ours["cold_s"])
+    ratio("against our own loop", case("jaxae.sweep", loop=True)["cold_s"], ours["cold_s"])
 
 
 def command():
@@ -186,7 +203,6 @@ def estimators():
 
 
 def against():
-    """Medians of runs that take turns, since the machine's own speed drifts."""
     for name, options in (
         ("layer", {}),
         ("layer", {"lbfgs_steps": 20, "warm": False}),
@@ -195,16 +211,15 @@ def against():
         ("epoch", {"denoising": True}),
         ("inference", {}),
     ):
-        runs = [
-            [case(f"jaxae.{name}", c, **options) for c in (args.against, None)] for _ in range(3)
-        ]
-        for figure in runs[0][0]:
+        sides = ((f"jaxae.{name}", options | {"checkout": c}) for c in (args.against, None))
+        theirs, ours = medians(*sides)
+        for figure in ours:
             if figure.endswith(("_s", "_ms")) and figure != "GFLOP_s":
-                ratio(figure, *np.median([[run[figure] for run in pair] for pair in runs], 0))
+                ratio(figure, theirs[figure], ours[figure])
 
 
-PARTS = [adam, textbook, scipy, epochs, inference, memory, dictionary_memory, streaming]
-PARTS += [open_core, sweep, command, wide, estimators]
+PARTS = [adam, textbook, layer_2, scipy, epochs, inference, memory, dictionary_memory]
+PARTS += [streaming, open_core, sweep, command, wide, estimators]
 with folder:
     for part in [against] if args.against else PARTS:
         if part.__name__ in (args.only or [part.__name__]):

@@ -58,3 +58,9 @@ class Averaged(Adam):
         share = RECENT / (RECENT + variables.taken)
         average = optax.incremental_update(descent.params, variables.average, share)
         return Averaging(descent, average, variables.taken + 1), metrics, status
+
+
+def overridden(usual: Averaged, given: Adam) -> Averaged:
+    """A method's `usual` solver, with whichever settings were `given`."""
+    chosen = {name: value for name, value in vars(given).items() if value is not None}
+    return (usual if given.epochs is None else usual.replace(steps=None)).replace(**chosen)

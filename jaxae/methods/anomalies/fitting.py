@@ -28,7 +28,7 @@ from jaxae.methods.anomalies.calibration import calibrated
 from jaxae.methods.anomalies.detector import Detector
 from jaxae.methods.anomalies.halves import halved, opened, tame
 from jaxae.solvers.adam import Adam
-from jaxae.solvers.averaged import Averaged
+from jaxae.solvers.averaged import Averaged, overridden
 from jaxae.solvers.optax import as_solver
 from jaxae.solvers.protocol import Solver
 from jaxae.training import ensembles
@@ -145,7 +145,7 @@ def _solvers(solver: AnySolver, source: Source) -> tuple[Solver, Solver]:
     if not isinstance(given := as_solver(solver), Adam):
         return given, given
     if type(solver) is Adam and solver.learning_rate is None:
-        given = Averaged(given.epochs, given.batch_size, RATE, given.steps)
+        given = overridden(Averaged(learning_rate=RATE), solver)
     usual = min(max(WORK // source.head.features, FEWEST_STEPS), STEPS)
     steps = given.plan(source.rows, 1).steps if given.epochs or given.steps else usual
     full = given.replace(epochs=None, steps=steps)

@@ -21,7 +21,7 @@ from jaxae.methods.ladder import defaults
 from jaxae.methods.ladder.network import Curve, Ladder, LadderLoss, Lateral
 from jaxae.methods.ladder.scaling import scaling_of
 from jaxae.solvers.adam import Adam
-from jaxae.solvers.averaged import Averaged
+from jaxae.solvers.averaged import Averaged, overridden
 from jaxae.solvers.optax import as_solver
 from jaxae.training import objectives
 from jaxae.training.history import History
@@ -112,8 +112,7 @@ def _with_labelled(rows: Source, labelled: Source) -> Source:
 
 def _minibatch(given: AnySolver, decay: Scalar) -> Adam:
     if type(given) is Adam:
-        rate = defaults.RATE if given.learning_rate is None else given.learning_rate
-        given = Averaged(**vars(given.replace(learning_rate=rate)), decay=decay)
+        given = overridden(Averaged(learning_rate=defaults.RATE, decay=decay), given)
     if not isinstance(solver := as_solver(given), Adam):
         raise ValueError("a ladder normalises each minibatch; use Adam or an optax optimizer")
     return solver.replace(batch_size=solver.batch_size or defaults.BATCH_SIZE)

@@ -19,7 +19,7 @@ from jaxae.methods.signals.network import INPUTS, OUTPUTS, Masked, Runs
 from jaxae.methods.signals.stillness import Stillness, fit_stillness
 from jaxae.methods.signals.windows import windows
 from jaxae.solvers.adam import Adam
-from jaxae.solvers.averaged import Averaged
+from jaxae.solvers.averaged import Averaged, overridden
 from jaxae.solvers.optax import as_solver
 from jaxae.solvers.protocol import Solver
 from jaxae.training.history import Callback, History
@@ -132,7 +132,5 @@ def _windows(cells: np.ndarray, weight: Data | None, width: int, most: int) -> T
 def _solver(given: AnySolver, width: int) -> Solver:
     if type(given) is not Adam:
         return as_solver(given)
-    rate = RATE if given.learning_rate is None else given.learning_rate
-    size = max(BATCH_SAMPLES // width, 4) if given.batch_size is None else given.batch_size
-    steps = STEPS if given.steps is None and given.epochs is None else given.steps
-    return Averaged(given.epochs, size, rate, steps, DECAY).checked()
+    usual = Averaged(None, max(BATCH_SAMPLES // width, 4), RATE, STEPS, DECAY)
+    return overridden(usual, given).checked()

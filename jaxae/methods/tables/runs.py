@@ -10,7 +10,7 @@ from jax import Array
 from jaxae.data.examples import Examples
 from jaxae.data.tables import Table
 from jaxae.solvers.adam import Adam
-from jaxae.solvers.averaged import Averaged
+from jaxae.solvers.averaged import Averaged, overridden
 from jaxae.training import ensembles
 from jaxae.training.history import History
 from jaxae.training.run import Options
@@ -34,15 +34,12 @@ def planned(given: Adam, rows: int, usual: Averaged, most_rows: float = math.inf
     size = next(
         max(size, usual.batch_size or 0) for least, size in BATCH_SIZES.items() if rows >= least
     )
-    given = given.replace(
-        batch_size=size if given.batch_size is None else given.batch_size,
-        learning_rate=usual.learning_rate if given.learning_rate is None else given.learning_rate,
-    ).checked()
-    if given.epochs is None and given.steps is None:
-        epochs = math.ceil(FEWEST_EPOCHS * rows / (given.batch_size or size))
+    solver = overridden(usual.replace(batch_size=size), given).checked()
+    if solver.epochs is None and solver.steps is None:
+        epochs = math.ceil(FEWEST_EPOCHS * rows / (solver.batch_size or size))
         wanted = int(min(rows / 16, MOST_STEPS, most_rows / size))
-        given = given.replace(steps=max(FEWEST_STEPS, wanted, epochs))
-    return Averaged(**vars(given), decay=usual.decay)
+        solver = solver.replace(steps=max(FEWEST_STEPS, wanted, epochs))
+    return solver
 
 
 def key_from(rng: np.random.Generator) -> Array:

@@ -145,6 +145,12 @@ def _apply[T, Result](fn: Callable[[T, Array], Result], model: T, x: Data) -> Re
         return fn(model, jnp.asarray(floats(x)))
 
 
+@jit({}, static=(0,))
+def _apply_to_one[T, Result](fn: Callable[[T, Array], Result], model: T, row: Data) -> Result:
+    """XLA's CPU kernel for a lone row takes twice as long as that for two."""
+    return jax.tree.map(lambda out: out[:1], _apply(fn, model, jnp.tile(row, (2, 1))))
+
+
 @jit({}, static=(0, 3))
 def _map_traced[T, Result](
     fn: Callable[[T, Array], Result], model: T, x: Data, size: int
@@ -183,6 +189,8 @@ def map_rows[T, Result](
     if rows == size or on_accelerator(x) or tracing(model, x):
         check(x, 0)
         model, x = owned(model), private(floats(x)) if isinstance(x, np.ndarray) else x
+        if rows == size == 1 and not tracing(model, x):  # under `vmap`, it is not alone
+            return _apply_to_one(fn, model, x)
         return _apply(fn, model, x) if rows == size else _map_traced(fn, model, x, size)
     if rows < size:
         check(x, 0)

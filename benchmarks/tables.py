@@ -8,6 +8,7 @@ import argparse
 import warnings
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 from bench_tools import timed
@@ -18,6 +19,7 @@ from sklearn.impute import IterativeImputer
 from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.model_selection import train_test_split
 
+import jaxae
 from jaxae.sklearn import AutoencoderClassifier, AutoencoderImputer, AutoencoderRegressor
 
 TUNING = ("abalone", "concrete", "credit", "phoneme", "seeds")
@@ -121,12 +123,22 @@ def prediction(x, y, classify, seed):
     return {"RMSE": [root_mean_squared_error(truth, model.predict(test)) for model in models]}
 
 
+def ladder_error(x, y, rest, test, truth, seed):
+    """A ladder takes only numbers, so categories go in one-hot and gaps as medians."""
+    x, rest, test = (pd.get_dummies(pd.DataFrame(part), dtype=float) for part in (x, rest, test))
+    x, rest, test = (part.fillna(rest.median()) for part in (x, rest, test))
+    model, _ = jaxae.fit_ladder(jax.random.key(seed), x, y, rest)
+    return np.mean(jaxae.predict(model, test) != truth)
+
+
 def few_labels(x, y, classify, seed):
     x, test, y, truth = split(x, y, classify, 0.7, seed)
     x, rest, y, _ = split(x, y, classify, LABELLED, seed)
     models = estimator(classify, seed).fit(x, y, unlabelled=rest), boosted(x, y, classify)
     if classify:
-        return {"error rate": [1 - model.score(test, truth) for model in models]}
+        ours, peer = (1 - model.score(test, truth) for model in models)
+        ladder = ladder_error(x, y, rest, test, truth, seed)
+        return {"error rate": (ours, peer), "error rate, by fit_ladder": (ladder, peer)}
     return {"RMSE": [root_mean_squared_error(truth, model.predict(test)) for model in models]}
 
 
@@ -151,8 +163,12 @@ def digits(seeds):
         pool, test, y_pool, truth = split(x, y, True, 0.7, seed)
         few, rest, labels, _ = split(pool, y_pool, True, 50, seed)
         models = (estimator(True, seed).fit(few, labels, unlabelled=u) for u in (None, rest))
-        errors = (f"{1 - model.score(test, truth):.1%}" for model in models)
-        print("50 labels, test error without and with unlabelled rows:", *errors, flush=True)
+        alone, helped = (1 - model.score(test, truth) for model in models)
+        print(
+            f"50 labels, test error: {alone:.1%} alone, {helped:.1%} with unlabelled rows, "
+            f"{ladder_error(few, labels, rest, test, truth, seed):.1%} by fit_ladder",
+            flush=True,
+        )
 
 
 def speed(rows):

@@ -20,13 +20,15 @@ from jaxae.methods.anomalies.detector import Blend, Detector, Normal
 from jaxae.methods.signals.fitting import SignalModel
 from jaxae.methods.signals.network import Masked
 from jaxae.methods.signals.stillness import Stillness
+from jaxae.methods.tables.factors import Factors
 from jaxae.methods.tables.imputer import Imputer
 from jaxae.methods.tables.knots import Knots
 
 type Piece = Callable[..., object]  # a class or a function
 
 _UNITS = (activations.Elementwise, activations.TopK, activations.JumpReLU)
-_METHODS = (Detector, Normal, Blend, Columns, Imputer, Knots, SignalModel, Masked, Stillness)
+_TABLES = (Columns, Imputer, Knots, Factors)
+_METHODS = (Detector, Normal, Blend, *_TABLES, SignalModel, Masked, Stillness)
 _RECORDS = (Dense, Autoencoder, Classifier, Regressor, *_METHODS, *_UNITS)
 _FUNCTIONS = "celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6"
 _FUNCTIONS += " selu sigmoid silu soft_sign softmax softplus sparse_plus squareplus tanh"

@@ -8,7 +8,8 @@ import pyarrow
 import pytest
 from messy import as_polars, people, with_gaps
 
-from jaxae.methods.tables import knots, linear
+import jaxae
+from jaxae.methods.tables import factors, knots, linear
 from jaxae.sklearn import AutoencoderImputer
 
 WHOLE = people(1500)
@@ -120,6 +121,34 @@ def test_the_linear_fill_is_the_normal_distributions_conditional_mean():
     np.testing.assert_allclose(filled[:, 2:], expected, atol=1e-3)
 
 
+def from_factors(rows, columns, noise):
+    rng = np.random.default_rng(0)
+    loadings = rng.normal(size=(3, columns))
+    x = rng.normal(size=(rows, 3)) @ loadings + noise * rng.normal(size=(rows, columns))
+    return x.astype("f"), rng.random(x.shape) < 0.3, loadings
+
+
+def test_a_wide_tables_linear_fill_is_the_conditional_mean_under_its_true_factors():
+    noise = np.geomspace(0.2, 3, 120)
+    x, gaps, loadings = from_factors(2000, 120, noise)
+    found = factors.fit_factors(np.random.default_rng(0), gappy := np.where(gaps, np.nan, x))
+    covariance = loadings.T @ loadings + np.diag(noise**2)
+    np.testing.assert_allclose(found.diagonal(), np.linalg.inv(covariance).diagonal(), rtol=0.2)
+    for row, gap, filled in zip(x, gaps, np.asarray(found.filled(gappy[:5])), strict=False):
+        best = row[~gap] @ np.linalg.solve(covariance[~gap][:, ~gap], covariance[~gap][:, gap])
+        assert np.mean(((filled[gap] - best) / noise[gap]) ** 2) < 0.03
+        np.testing.assert_array_equal(filled[~gap], row[~gap])
+
+
+def test_a_wide_table_is_filled_to_twice_its_noise_and_saves(tmp_path):
+    x, gaps, _ = from_factors(300, 100, noise=0.1)
+    imputer = AutoencoderImputer(16, 1, epochs=20, random_state=0)
+    filled = imputer.fit_transform(gappy := np.where(gaps, np.nan, x))
+    assert np.sqrt(np.mean((filled - x)[gaps] ** 2)) < 0.2  # a column's mean gives 1.7
+    jaxae.save(tmp_path / "wide", imputer)
+    np.testing.assert_array_equal(jaxae.load(tmp_path / "wide").transform(gappy), filled)
+
+
 def related(rows=2000):
     rng = np.random.default_rng(0)
     cause, town = rng.normal(size=rows), rng.integers(3, size=rows)
@@ -157,12 +186,12 @@ def test_arrow_codes_and_decimal_objects_keep_their_types():
     assert set(filled["code"].to_pylist()) == {10, 20}
 
 
-@pytest.mark.parametrize("most", [0, 256])
-def test_knots_are_summed_and_spread_by_column(monkeypatch, most):
-    monkeypatch.setattr(knots, "MOST_MULTIPLIED", most)
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_knots_are_summed_and_spread_by_column(monkeypatch, on_cpu):
+    monkeypatch.setattr(knots, "on_cpu", lambda: on_cpu)
     owner = np.array([0, 0, 0, 1, 2, 2])
     some = knots.Knots(np.ones(3, bool), owner, *[None] * 5)
-    values = np.random.default_rng(0).normal(size=(4, 6)).astype("f")
+    values = np.random.default_rng(0).normal(size=(6, 4)).astype("f")
     totals = some.totals(jnp.asarray(values))
-    np.testing.assert_allclose(totals, np.add.reduceat(values, [0, 3, 4], 1), 1e-5)
-    np.testing.assert_array_equal(some.spread(totals), np.repeat(totals, [3, 1, 2], 1))
+    np.testing.assert_allclose(totals, np.add.reduceat(values, [0, 3, 4]), 1e-5)
+    np.testing.assert_array_equal(some.spread(totals), np.repeat(totals, [3, 1, 2], 0))

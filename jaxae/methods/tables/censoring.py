@@ -32,7 +32,7 @@ def tilts(knots: Knots, cells: np.ndarray, expected: np.ndarray) -> np.ndarray:
     It is weighed by the chance that the gaps follow the column itself, and not any function of
     another column, a sum over the others, or nothing.
     """
-    missing, ramps = np.isnan(cells), np.nan_to_num(knots.ramps(cells))
+    missing, ramps = np.isnan(cells), np.nan_to_num(knots.ramps(cells.T).T)
     each = [_components(np.c_[ramps[:, knots.owner == i], m]) for i, m in enumerate(missing.T)]
     found = np.zeros(len(each), "f")
     for i in np.flatnonzero(missing.any(0) & knots.is_number):

@@ -13,6 +13,7 @@ from jaxae.data import arrays, chunks, tables
 from jaxae.data.chunks import STEADY
 from jaxae.data.columns import Columns
 from jaxae.methods.tables import censoring, linear, runs
+from jaxae.methods.tables.factors import Factors, fit_factors
 from jaxae.methods.tables.imputer import Guess, Imputer, Masking, log_bump
 from jaxae.methods.tables.knots import Knots, fit_knots
 from jaxae.solvers.adam import Adam
@@ -38,7 +39,7 @@ def known_cells(columns: Columns, cells: np.ndarray) -> np.ndarray:
 
 
 def _start(
-    rng: np.random.Generator, knots: Knots, precision: np.ndarray | None, hidden: int
+    rng: np.random.Generator, knots: Knots, precision: np.ndarray | Factors | None, hidden: int
 ) -> Imputer:
     """It begins with each column's own distribution, and the linear fill."""
     columns, width = len(knots.is_number), len(knots.at)
@@ -79,7 +80,9 @@ def fit_imputer(
 ) -> Imputer:
     """Members on a leading axis, from `known_cells`. Each stops early by cells of its own."""
     knots = fit_knots(columns, cells, max(1, min(MOST_BINS, ALL_BINS // cells.shape[1])), weight)
-    precision = linear.fit_precision(np.where(columns.is_number, runs.sample(cells, weight), 0))
+    numbers = np.where(columns.is_number, runs.sample(cells, weight), 0)
+    is_wide = cells.shape[1] > linear.MOST_COLUMNS
+    precision = fit_factors(rng, numbers) if is_wide else linear.fit_precision(numbers)
     is_large = len(cells) >= LARGE_ROWS
     usual = Averaged(None, LARGE_BATCH if is_large else BATCH_SIZE, RATE, decay=DECAY)
     solver = runs.planned(solver, len(cells), usual)
@@ -94,7 +97,7 @@ def fit_imputer(
         return runs.trained(tasks, "imputer")
 
     done = trained(members or (1 if is_large else TOGETHER))
-    while not (members or is_large) and len(done) < MOST_MEMBERS:
+    while not (members or is_large or is_wide) and len(done) < MOST_MEMBERS:
         if sum(int(history.steps) for _, history in done) >= ENOUGH_STEPS:
             break
         done += trained(TOGETHER)
@@ -124,21 +127,21 @@ def _pooled(members: Imputer, cells: Array) -> tuple[Knots, Array, Guess]:
     shares, guess = jnp.exp(guesses.log_shares).mean(0), jax.tree.map(lambda a: a.mean(0), guesses)
     if members.tilts is None:
         return knots, shares, guess
-    shares *= jnp.exp(members.tilts[0, knots.owner] * knots.rank)
+    shares *= jnp.exp(members.tilts[0, knots.owner] * knots.rank)[:, None]
     shares /= knots.spread(knots.totals(shares))
-    binned = knots.totals(shares * knots.at)
+    binned = knots.totals(shares * knots.at[:, None])
     return knots, shares, guess._replace(binned=binned, direct=guess.direct + binned - guess.binned)
 
 
 def _ranks(members: Imputer, cells: Array) -> Array:
     knots, shares, _ = _pooled(members, cells)
-    return knots.totals(shares * knots.rank)
+    return knots.totals(shares * knots.rank[:, None]).T
 
 
 def _best(members: Imputer, cells: Array) -> Array:
     knots, shares, guess = _pooled(members, cells)
     mean = (guess.binned + guess.direct) / 2
-    return jnp.where(knots.is_number, mean, knots.at[knots.highest(shares)])
+    return jnp.where(knots.is_number, mean.T, knots.at[knots.highest(shares).T])
 
 
 def best_fills(members: Imputer, cells: np.ndarray) -> np.ndarray:
@@ -150,8 +153,9 @@ def _drawn(members: Imputer, x: Array) -> Array:
     """`x` is a row's cells, then a whole number that seeds its draw."""
     (knots, shares, guess), seed = _pooled(members, x[:, :-1]), x[:, -1].astype(jnp.uint32)
     waits = -jnp.log(seeds.uniform(seeds.derive(seed, 0), len(knots.at)))
-    examples = knots.examples[knots.highest(shares / waits)]  # [rows, columns, 16]
-    chances = jnp.exp(log_bump(guess.narrowness[..., None], examples - guess.direct[..., None]))
+    examples = knots.examples[knots.highest(shares / waits.T).T]  # [rows, columns, 16]
+    narrowness, direct = guess.narrowness.T[..., None], guess.direct.T[..., None]
+    chances = jnp.exp(log_bump(narrowness, examples - direct))
     waits = -jnp.log(seeds.uniform(seeds.derive(seed, 1), examples[0].size)).reshape(chances.shape)
     return jnp.take_along_axis(examples, (chances / waits).argmax(2, keepdims=True), 2)[..., 0]
 

@@ -8,19 +8,19 @@ from jax import Array
 
 from jaxae.data.arrays import Data, namespace
 from jaxae.data.columns import Columns
+from jaxae.data.compilation import on_cpu
 from jaxae.methods.tables import runs
 
 EXAMPLES = 16
 CLOSEST = 1e-3  # of two knots, in a column's units
-# Up to so many columns, a product with zeros and ones is quicker than a gather or a scatter, whose
-# results a CPU would read against the grain.
-MOST_MULTIPLIED = 256
+MOST_MULTIPLIED = 256  # columns, for which an accelerator gathers and scatters by a product
 
 
 class Knots(struct.PyTreeNode):
     """All the columns' knots, end to end.
 
     A value is shared between the two knots around it, so that their weighted mean is the value.
+    Rows are on the last axis here, so that each gather and scatter moves whole vectors.
     """
 
     is_number: Data  # for each column; the rest are for each knot
@@ -44,38 +44,43 @@ class Knots(struct.PyTreeNode):
     def rank(self) -> Data:
         return self.before + self.usual / 2
 
-    @property
-    def _membership(self) -> Array:
+    def _membership(self) -> Array | None:
+        if on_cpu() or len(self.is_number) > MOST_MULTIPLIED:
+            return None
         return self.owner == jnp.arange(len(self.is_number))[:, None]
 
     def spread(self, values: Data) -> Data:
-        """[rows, columns] -> [rows, knots]. A JAX array must have no gaps."""
-        if isinstance(values, np.ndarray) or len(self.is_number) > MOST_MULTIPLIED:
-            return values[:, self.owner]
-        return jnp.matmul(values, self._membership, precision="highest")
-
-    def shares(self, cells: Data) -> Data:
-        """[rows, columns] -> [rows, knots]."""
-        xp, distance = namespace(cells), self.spread(cells) - self.at
-        return (1 - xp.maximum(distance / self.above, -distance / self.below)).clip(0, 1)
-
-    def ramps(self, cells: Data) -> Data:
-        """The same less its mean, but for a number the share at each knot or above it."""
-        rising = (1 + (self.spread(cells) - self.at) / self.below).clip(0, 1)
-        centred = rising - (1 - self.before), self.shares(cells) - self.usual
-        return namespace(cells).where(self.ordered, *centred)
+        """[columns, rows] -> [knots, rows]. A JAX array must have no gaps."""
+        if isinstance(values, np.ndarray) or (membership := self._membership()) is None:
+            return values[self.owner]
+        return jnp.matmul(membership.T, values, precision="highest")
 
     def totals(self, values: Array) -> Array:
-        """[rows, knots] -> [rows, columns]."""
-        if len(self.is_number) > MOST_MULTIPLIED:
-            return jax.ops.segment_sum(values.T, self.owner, len(self.is_number)).T
-        return jnp.matmul(values, self._membership.T, precision="highest")
+        """[knots, rows] -> [columns, rows]."""
+        if (membership := self._membership()) is None:
+            return jax.ops.segment_sum(values, self.owner, len(self.is_number))
+        return jnp.matmul(membership, values, precision="highest")
+
+    def distances(self, cells: Data) -> Data:
+        """[columns, rows] -> [knots, rows], as are the next two."""
+        return self.spread(cells) - self.at[:, None]
+
+    def shares(self, cells: Data) -> Data:
+        distance = self.distances(cells)
+        ways = distance / self.above[:, None], -distance / self.below[:, None]
+        return (1 - namespace(cells).maximum(*ways)).clip(0, 1)
+
+    def ramps(self, cells: Data) -> Data:
+        """The shares less their means, but for a number the share at each knot or above it."""
+        rising = (1 + self.distances(cells) / self.below[:, None]).clip(0, 1)
+        centred = rising - (1 - self.before[:, None]), self.shares(cells) - self.usual[:, None]
+        return namespace(cells).where(self.ordered[:, None], *centred)
 
     def highest(self, scores: Array) -> Array:
         """The place, among all the knots, of each column's highest score."""
-        best = jax.ops.segment_max(scores.T, self.owner, len(self.is_number)).T[:, self.owner]
-        places = jnp.where(scores == best, jnp.arange(len(self.at)), len(self.at))
-        return jax.ops.segment_min(places.T, self.owner, len(self.is_number)).T
+        best = jax.ops.segment_max(scores, self.owner, len(self.is_number))[self.owner]
+        places = jnp.where(scores == best, jnp.arange(len(self.at))[:, None], len(self.at))
+        return jax.ops.segment_min(places, self.owner, len(self.is_number))
 
 
 def _quantiles(values: np.ndarray, bins: int) -> np.ndarray:

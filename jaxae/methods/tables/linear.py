@@ -1,5 +1,7 @@
 """The fills that a normal distribution gives, from which a network need only learn the rest."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ PRIOR_ROWS = 0.2  # of unrelated columns, which keep the covariance invertible; 
 
 def fit_precision(numbers: np.ndarray) -> np.ndarray | None:
     """The inverse covariance of centred columns with gaps, by expectation maximisation."""
-    if not 1 < (width := numbers.shape[1]) <= MOST_COLUMNS:
+    if (width := numbers.shape[1]) == 1:
         return None
     x = numbers[:: len(numbers) * width**2 // SAMPLE_ENTRIES + 1].astype(float)
     gaps, x, identity = np.isnan(x), np.nan_to_num(x), np.eye(width)
@@ -26,18 +28,22 @@ def fit_precision(numbers: np.ndarray) -> np.ndarray | None:
 
 
 def filled(precision: Array | None, numbers: Array) -> Array:
-    """Each row's likeliest completion, by conjugate gradients: exact for up to 8 gaps."""
+    """Each row's likeliest completion: exact for up to 8 gaps."""
     gaps, x = jnp.isnan(numbers), jnp.nan_to_num(numbers)
     if precision is None:
         return x
+    return x + solved(lambda v: gaps * (v @ precision), -(x @ precision) * gaps, ITERATIONS)
+
+
+def solved(times: Callable[[Array], Array], wanted: Array, iterations: int) -> Array:
+    """For each row, the x with `times(x) = wanted`, by conjugate gradients."""
 
     def improved(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         x, residual, direction = state
-        turned, size = gaps * (direction @ precision), (residual**2).sum(1, keepdims=True)
+        turned, size = times(direction), (residual**2).sum(1, keepdims=True)
         step = size / ((direction * turned).sum(1, keepdims=True) + 1e-12)
         residual -= step * turned
         keep = (residual**2).sum(1, keepdims=True) / (size + 1e-12)
         return x + step * direction, residual, residual + keep * direction
 
-    residual = -(x @ precision) * gaps
-    return jax.lax.fori_loop(0, ITERATIONS, improved, (x, residual, residual))[0]
+    return jax.lax.fori_loop(0, iterations, improved, (jnp.zeros_like(wanted), wanted, wanted))[0]

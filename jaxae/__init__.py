@@ -37,7 +37,7 @@ from jaxae.training.step import State, step
 from jaxae.training.sweeps import Sweep, sweep
 from jaxae.training.trainers import fit, pretrain
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LBFGS",
     "Adam",

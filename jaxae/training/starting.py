@@ -184,7 +184,8 @@ def _start(
     survey = surveys.survey(context.objective, model, batch, steps)
     variables = solver.init(model, survey)
     variables = jax.tree.map(lambda leaf: firm(jnp.asarray(leaf)), variables)
-    zero, form = jnp.int32(0), (sample.x.shape[1], sample.target is not None)
+    zero = jnp.int32(0)
+    form = sample.x.shape[1], sample.target is not None, sample.unlabelled is not None
     means = survey.metrics if getattr(context.objective, "finished", None) else None
     state = State[object](variables, solver, context, zero, zero, means, *form)
     return state, jnp.asarray(survey.scales.baseline, dtype), survey.metrics
@@ -198,6 +199,7 @@ def init_state[T](
     solver: Solver | Optimizer = Adam(),
     *,
     target: Rows | None = None,
+    unlabelled: Rows | None = None,
     sample_weight: Rows | None = None,
     rows: int | None = None,
 ) -> State[T]:
@@ -206,11 +208,13 @@ def init_state[T](
     `sample` is the data, or a thousand or so typical rows of it; the solver takes its coordinates
     from them. In that case say how many `rows` there are in all: it sets the length of a run in
     epochs, and the KL term's correction for a minibatch. Give the length of your loop as
-    `Adam(steps=...)`, since the rate falls to nearly zero over those steps.
+    `Adam(steps=...)`, since the rate falls to nearly zero over those steps. With a sample of
+    `unlabelled` rows, each step takes some too.
     """
     seed, solver = seed_of(settings.key(key)), as_solver(solver)
     loss, needs = objectives.for_model(objective, model)
+    objectives.require_use_of(unlabelled, loss)
     source = needs.opened(sample, target, sample_weight)
-    task = Task(seed, model, loss, solver, source, gaps=needs.gaps)
-    rows = source.rows if rows is None else settings.count("rows", rows)
-    return start(task, task.plan(rows), rows).state  # type: ignore[return-value]
+    task = Task(seed, model, loss, solver, source, gaps=needs.gaps).with_unlabelled(unlabelled)
+    rows = None if rows is None else settings.count("rows", rows)
+    return start(task, task.plan(rows), rows or source.rows).state  # type: ignore[return-value]

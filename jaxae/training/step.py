@@ -65,6 +65,7 @@ class State(Generic[T], struct.PyTreeNode):  # noqa: UP046 (flax 0.11 needs this
     means: Metrics | None = None  # over the last few steps, for a loss that has `finished`
     features: int = static(0)
     needs_target: bool = static(False)
+    needs_unlabelled: bool = static(False)
 
     @property
     def model(self) -> T:
@@ -100,7 +101,9 @@ def updated[T](
 
 
 def step[T](
-    state: State[T], x: ArrayLike | tuple[ArrayLike | None, ...] | Examples
+    state: State[T],
+    x: ArrayLike | tuple[ArrayLike | None, ...] | Examples,
+    unlabelled: ArrayLike | None = None,
 ) -> tuple[State[T], Metrics]:
     """One step of the solver on the rows `x`, or on `(x, target)` or `(x, target, weight)`.
 
@@ -114,6 +117,11 @@ def step[T](
         x = tables.as_examples(*(x if several else (x,)), features=state.features).for_device()  # type: ignore[misc]
         if state.needs_target and x.target is None:
             raise ValueError("init_state was given a target, so each step needs (x, target)")
+        if state.needs_unlabelled != (unlabelled is not None):
+            raise ValueError("give unlabelled rows to both init_state and each step, or to neither")
+    if unlabelled is not None:
+        others = tables.as_examples(unlabelled, features=state.features, name="unlabelled")
+        x = x.replace(unlabelled=others.for_device())
     return _step(state, arrays.owned(x))
 
 

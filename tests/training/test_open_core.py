@@ -259,6 +259,21 @@ def test_unlabelled_rows_reach_a_loss_that_reads_them(key, x):
         jaxae.fit(key, jaxae.init(key, x, 4), x, unlabelled=x)
 
 
+def test_your_own_loop_takes_unlabelled_rows(key, x):
+    def towards_the_others(model, batch):
+        return batch.unlabelled.mean(((batch.unlabelled.x - model) ** 2).sum(1))
+
+    start, solver = jnp.zeros(64), optax.sgd(0.25)
+    state = jaxae.init_state(key, start, x[:50], towards_the_others, solver, unlabelled=x[50:])
+    with pytest.raises(ValueError, match="both init_state and each step"):
+        jaxae.step(state, x[:8])
+    for _ in range(30):
+        state, _ = jaxae.step(state, x[:8], unlabelled=x[50:80])
+    np.testing.assert_allclose(state.model, x[50:80].mean(0), atol=1e-5)
+    with pytest.raises(ValueError, match="put the unlabelled rows in x"):
+        jaxae.init_state(key, jaxae.init(key, x, 4), x, unlabelled=x)
+
+
 def test_a_batchs_noise_is_standard_and_independent():
     batch = jaxae.core.Batch(np.zeros((500, 1), "f"), None, None, np.arange(500, dtype=np.uint32))
     first, second = (np.asarray(batch.noise(400, draw), float) for draw in (0, 1))

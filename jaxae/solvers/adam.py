@@ -47,6 +47,7 @@ class Adam(struct.PyTreeNode):
     steps: int | None = static(None)
 
     narrows = True  # its layers' inputs are centred, and so safe in bfloat16
+    longest_warm_up = math.inf  # steps
 
     @property
     def counts_epochs(self) -> bool:
@@ -79,9 +80,10 @@ class Adam(struct.PyTreeNode):
 
     def schedule(self, steps: Array) -> optax.Schedule:
         peak = LEARNING_RATE if self.learning_rate is None else self.learning_rate
+        warm_up = jnp.minimum(WARM_UP * steps, self.longest_warm_up) + LEAST_WARM_UP
 
         def rate(step: Array) -> Array:
-            warmth = jnp.minimum((step + 1) / (WARM_UP * steps + LEAST_WARM_UP), 1)
+            warmth = jnp.minimum((step + 1) / warm_up, 1)
             # Your own loop may run on: it keeps the last step's rate.
             return peak * warmth * (1 - jnp.minimum(step, steps - 1) / steps)
 

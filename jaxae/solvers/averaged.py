@@ -31,6 +31,8 @@ class Averaged(Adam):
 
     decay: Scalar = 0.0  # for each unit of rate
 
+    longest_warm_up = 90  # a slower start lets a few labels claim the wrong clusters
+
     def checked(self) -> Self:
         return super().checked().replace(decay=settings.number("decay", self.decay))
 

@@ -119,3 +119,11 @@ def test_an_input_that_never_varies_keeps_its_weights(key, layer, x):
     assert still.any()
     trained = jaxae.fit(key, layer, x)[0]
     np.testing.assert_array_equal(trained.encoder.w[still], layer.encoder.w[still])
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps", "peak"),
+    [(jaxae.Adam, 30_000, 603), (jaxae.Averaged, 30_000, 93), (jaxae.Averaged, 1000, 23)],
+)
+def test_the_rate_warms_up_over_a_fiftieth_of_a_run_but_averaged_soon(kind, steps, peak):
+    assert np.argmax(kind().schedule(steps)(np.arange(steps))) == peak

@@ -18,7 +18,7 @@ HIDDEN_NOISE = 0.3  # of normalised preactivations
 UPPER_COSTS = 1e-3, 1e-4  # of the first hidden layer's error, and of each above it
 TEMPERATURE = 0.5  # sharpens the clean prediction, which the noisy one is to match
 SMOOTHING = 0.05
-RAMP = 0.3  # the share of the run over which the consistency term comes in
+RAMP, LONGEST_RAMP = 0.3, 1200  # consistency comes in over that share of the run, or so many steps
 EPSILON = 1e-8
 
 
@@ -144,7 +144,7 @@ class LadderLoss(struct.PyTreeNode):
         terms["denoising"] = self.denoising * (bottom + costs)
 
         guess = jax.nn.softmax(clean.logits / TEMPERATURE)
-        warmth = jnp.minimum(batch.step / (RAMP * self.steps), 1)
+        warmth = jnp.minimum(batch.step / jnp.minimum(RAMP * self.steps, LONGEST_RAMP), 1)
         terms["consistency"] = -self.consistency * warmth * rows.mean((guess * log_p).sum(1))
         return jnp.asarray(sum(terms.values())), Aux(terms)
 

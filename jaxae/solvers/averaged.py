@@ -31,7 +31,7 @@ class Averaged(Adam):
 
     decay: Scalar = 0.0  # for each unit of rate
 
-    longest_warm_up = 90  # a slower start lets a few labels claim the wrong clusters
+    longest_warm_up = 90  # steps, so that a long run shows early where it is going
 
     def checked(self) -> Self:
         return super().checked().replace(decay=settings.number("decay", self.decay))

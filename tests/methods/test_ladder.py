@@ -12,7 +12,9 @@ from scipy.special import expit, log_softmax, softmax
 import jaxae
 from jaxae import Adam, Status
 from jaxae.core import Batch
+from jaxae.data import tables
 from jaxae.methods.ladder import fitting, network, scaling
+from jaxae.training import pilots
 
 SHORT = Adam(steps=400, learning_rate=0.02)
 
@@ -230,3 +232,42 @@ def test_overlapping_classes_get_no_false_confidence(key):
         return -log_softmax(np.asarray(jaxae.logits(model, x)), 1)[np.arange(len(y)), y].mean()
 
     assert log_loss() < 0.85 * log_loss(corruption=0.38, consistency=1.5)
+
+
+@pytest.mark.parametrize("odd", range(3))
+def test_the_pilot_that_goes_its_own_way_is_not_chosen(key, odd):
+    guesses, keys = np.zeros((3, 100), int), []
+    guesses[odd, :20], guesses[odd - 1, 50:53] = 1, 2
+
+    def pilot(own):
+        keys.append(own)
+        return guesses[len(keys) - 1]
+
+    assert pilots.typical_key(key, pilot, ()) is keys[odd - 2]
+    assert len({tuple(np.asarray(jax.random.key_data(own))) for own in keys}) == 3
+
+
+def test_a_long_run_with_few_labels_repeats_its_chosen_pilot(monkeypatch, key):
+    x = np.random.default_rng(0).normal(size=(300, 4)).astype("f")
+    x[::2] += 3
+    y, chosen, early = np.arange(8) % 2, jax.random.key(7), []
+
+    def run(key, **keywords):
+        return jaxae.fit_ladder(key, x[:8], y, x, jaxae.Adam(steps=256), hidden=8, **keywords)
+
+    def choose(key, guesses, inputs):
+        early.append(guesses(chosen))
+        return chosen
+
+    reports = []
+    plain, _ = run(chosen, callback=reports.append)
+    monkeypatch.setattr(fitting.defaults, "FEWEST_PILOTED", 256)
+    monkeypatch.setattr(fitting.defaults, "PILOT_STEPS", reports[0].step)
+    under_jit = jax.jit(lambda key: run(key)[0])(chosen)
+    np.testing.assert_allclose(under_jit.head.w, plain.head.w, atol=0.02)
+    monkeypatch.setattr(fitting, "typical_key", choose)
+    piloted, history = run(key)
+    assert history.steps == 256
+    np.testing.assert_array_equal(piloted.head.w, plain.head.w)
+    sample = tables.checked(x).sample(fitting.SAMPLE_ROWS).x
+    np.testing.assert_array_equal(early, [jaxae.predict(reports[0].model, sample)])

@@ -19,6 +19,7 @@ WEIGHTS = {
 }
 APART, MIXED = 0.45, 0.65  # of chance: how often a row's nearest neighbour is of another class
 TELLING_LABELS = 5, 15  # a class; with fewer, even classes that lie apart seem mixed
+PILOT_STEPS, FEWEST_PILOTED, MOST_PILOTED_LABELS = 1280, 10_000, 50  # the last is for each class
 
 
 def hidden(features: int) -> list[int]:
@@ -29,6 +30,11 @@ def hidden(features: int) -> list[int]:
 def steps(rows: int | None, weights: int) -> int:
     wanted = min(STEPS_A_ROW * (rows or np.inf), MOST_STEPS, WORK / (BATCH_SIZE * weights))
     return max(int(wanted), FEWEST_STEPS)
+
+
+def needs_pilots(labels_a_class: float, steps: int) -> bool:
+    """Whether a cluster may well lack a label, in a run long enough to bear the cost."""
+    return labels_a_class <= MOST_PILOTED_LABELS and steps >= FEWEST_PILOTED
 
 
 def weights(labels_a_class: float, overlap: Scalar = 0.0) -> dict[str, Scalar]:

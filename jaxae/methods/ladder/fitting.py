@@ -17,6 +17,7 @@ from jaxae.data.compilation import set_up
 from jaxae.data.protocols import Source
 from jaxae.data.sources import Rows
 from jaxae.data.tables import Table
+from jaxae.inference import predict
 from jaxae.methods.ladder import defaults
 from jaxae.methods.ladder.network import Curve, Ladder, LadderLoss, Lateral
 from jaxae.methods.ladder.scaling import scaling_of
@@ -24,7 +25,8 @@ from jaxae.solvers.adam import Adam
 from jaxae.solvers.averaged import Averaged, overridden
 from jaxae.solvers.optax import as_solver
 from jaxae.training import objectives
-from jaxae.training.history import History
+from jaxae.training.history import History, Report
+from jaxae.training.pilots import typical_key
 from jaxae.training.trainers import AnySolver, Keywords, fit
 
 SAMPLE_ROWS, KNOWN_ROWS = 4096, 512
@@ -60,7 +62,7 @@ def fit_ladder(
       These three are by default 0.38, 10 and 1.5 with few labels, and lower with many. Where
       the labelled classes overlap, the noise is up to twice that, and consistency fades to 0.
     """
-    seed = seeds.seed_of(settings.key(key))
+    key = settings.key(key)
     for name in keywords:
         names.choice("keyword", name, Keywords.__annotations__)
     labelled = sources.opened(x, y, keywords.pop("sample_weight", None), target_name="y")
@@ -87,13 +89,31 @@ def fit_ladder(
     given = {"corruption": corruption, "denoising": denoising, "consistency": consistency}
     weights = {n: settings.number(n, usual[n] if v is None else v) for n, v in given.items()}
     prior = (labels[:, None] == np.arange(classes)).mean(0, dtype=sample.dtype)
-    loss = LadderLoss(prior, scaling, sample, solver.plan(rows.rows, 1).steps, **weights)  # type: ignore[arg-type]
+    steps = solver.plan(rows.rows, 1).steps
+    loss = LadderLoss(prior, scaling, sample, steps, **weights)  # type: ignore[arg-type]
     others = None if unlabelled is None else rows
-    start = _start(seeds.derive(seed, 0), prior, widths)
-    model, history = fit(key, start, labelled, loss, solver, unlabelled=others, **keywords)
+
+    def trained(key: Array, **keywords: Unpack[Keywords]) -> tuple[Classifier, History]:
+        start = _start(seeds.derive(seeds.seed_of(key), 0), prior, widths)
+        model, history = fit(key, start, labelled, loss, solver, unlabelled=others, **keywords)
+        return cast(Classifier, model), history
+
+    def early_guesses(key: Array) -> Array:
+        mesh, progress = keywords.get("mesh"), keywords.get("progress")
+        pilot, _ = trained(key, callback=_has_settled, mesh=mesh, progress=progress)
+        return predict(pilot, sample)
+
+    repeats = isinstance(labelled, Table) and isinstance(others, Table)
+    if repeats and defaults.needs_pilots(labels_a_class, steps):
+        key = typical_key(key, early_guesses, (labelled, others, loss, solver))
+    model, history = trained(key, **keywords)
     provenance.record(None, model, labelled.head)
     provenance.record(model, model, rows.head)
-    return cast(Classifier, model), history
+    return model, history
+
+
+def _has_settled(report: Report) -> bool:
+    return report.step >= defaults.PILOT_STEPS
 
 
 def _with_labelled(rows: Source, labelled: Source) -> Source:

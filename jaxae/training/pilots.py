@@ -12,7 +12,7 @@ PILOTS = 3
 
 
 def typical_key(key: Array, guesses: Callable[[Array], Array], inputs: object) -> Array:
-    """The key whose `guesses` differ least from the others'. Chance mistakes are seldom shared.
+    """The key whose `guesses` differ least from the others'. It shares any majority's mistake.
 
     If the key or the runs' other `inputs` are traced, no run can stop early, and it is `key`.
     """

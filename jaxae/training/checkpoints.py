@@ -42,6 +42,10 @@ class Checkpoint:
         ]
         return jax.tree.unflatten(structure, saved)
 
+    def agrees(self) -> bool:
+        """Whether the saved run has all that is said of this one, and perhaps more."""
+        return self.run.items() <= files.read(self.path)[1].items()  # type: ignore[union-attr]
+
     def refusal(self, difference: str) -> ValueError:
         return ValueError(
             f"the checkpoint {self.path} is from another run: {difference}; "

@@ -8,12 +8,14 @@ import pandas as pd
 import pytest
 from reference import approx, assert_close, assert_equal, may_learn_nothing
 from scipy.special import expit, log_softmax, softmax
+from sklearn.neighbors import kneighbors_graph
 
 import jaxae
 from jaxae import Adam, Status
 from jaxae.core import Batch
 from jaxae.data import tables
 from jaxae.methods.ladder import fitting, network, scaling
+from jaxae.methods.ladder.neighbours import ratio_cut
 from jaxae.training import pilots
 
 SHORT = Adam(steps=400, learning_rate=0.02)
@@ -234,40 +236,65 @@ def test_overlapping_classes_get_no_false_confidence(key):
     assert log_loss() < 0.85 * log_loss(corruption=0.38, consistency=1.5)
 
 
-@pytest.mark.parametrize("odd", range(3))
-def test_the_pilot_that_goes_its_own_way_is_not_chosen(key, odd):
-    guesses, keys = np.zeros((3, 100), int), []
-    guesses[odd, :20], guesses[odd - 1, 50:53] = 1, 2
+def test_the_ratio_cut_is_that_of_scikit_learns_neighbours():
+    rng = np.random.default_rng(0)
+    z, y = rng.normal(size=(200, 5)), rng.integers(3, size=200)
+    graph = kneighbors_graph(z, 10, mode="distance")
+    graph.data = np.exp(-2 * graph.data**2 / np.median(graph.data**2))
+    ties = graph.toarray() / graph.sum() * len(z)
+    cuts = [ties[y == c][:, y != c].sum() / (y == c).sum() for c in range(3)]
+    assert ratio_cut(z, y, 3) == approx(np.mean(cuts), 1e-9)
+    assert ratio_cut(1e3 * z, y, 4) == approx(np.mean([*cuts, 1]), 1e-9)
 
-    def pilot(own):
+
+@pytest.mark.parametrize("copies", [1, 12])
+def test_the_ratio_cut_faults_a_split_cluster_and_a_lost_class(digits, copies):
+    x, y = (np.repeat(np.asarray(a)[:300], copies, 0) for a in (digits.x, digits.y))
+    z = x - x.mean(0)
+    side = z[:, 28] + z[:, 36] > np.median((z[:, 28] + z[:, 36])[y == 6])
+    for wrong in np.where((y == 6) & side, 4, y), np.where(y == 9, 3, y), 0 * y:
+        assert ratio_cut(z, wrong, 10) > 1.2 * ratio_cut(z, y, 10)
+
+
+@pytest.mark.parametrize("best", range(3))
+def test_the_pilot_of_least_cost_is_chosen(key, best):
+    keys = []
+
+    def cost(own):
         keys.append(own)
-        return guesses[len(keys) - 1]
+        return abs(len(keys) - 1 - best)
 
-    assert pilots.typical_key(key, pilot, ()) is keys[odd - 2]
+    assert pilots.best_key(key, cost, ()) is keys[best]
     assert len({tuple(np.asarray(jax.random.key_data(own))) for own in keys}) == 3
 
 
-def test_a_long_run_with_few_labels_repeats_its_chosen_pilot(monkeypatch, key):
+def test_a_long_run_with_few_labels_goes_on_from_its_best_pilot(monkeypatch, key, tmp_path):
     x = np.random.default_rng(0).normal(size=(300, 4)).astype("f")
     x[::2] += 3
-    y, chosen, early = np.arange(8) % 2, jax.random.key(7), []
+    y, second, reports, judged = np.arange(8) % 2, jax.random.fold_in(key, 1), [], []
 
     def run(key, **keywords):
         return jaxae.fit_ladder(key, x[:8], y, x, jaxae.Adam(steps=256), hidden=8, **keywords)
 
-    def choose(key, guesses, inputs):
-        early.append(guesses(chosen))
-        return chosen
+    def cut(z, guesses, classes):
+        judged.append((guesses, ratio_cut(z, guesses, classes)))
+        return len(judged) != 2
 
-    reports = []
-    plain, _ = run(chosen, callback=reports.append)
+    plain, _ = run(second, callback=reports.append)
     monkeypatch.setattr(fitting.defaults, "FEWEST_PILOTED", 256)
     monkeypatch.setattr(fitting.defaults, "PILOT_STEPS", reports[0].step)
-    under_jit = jax.jit(lambda key: run(key)[0])(chosen)
+    monkeypatch.setattr(fitting, "ratio_cut", cut)
+    under_jit = jax.jit(lambda key: run(key)[0])(second)
     np.testing.assert_allclose(under_jit.head.w, plain.head.w, atol=0.02)
-    monkeypatch.setattr(fitting, "typical_key", choose)
-    piloted, history = run(key)
-    assert history.steps == 256
-    np.testing.assert_array_equal(piloted.head.w, plain.head.w)
+
+    run(key, checkpoint=tmp_path, callback=lambda report: report.step >= 128)
     sample = tables.checked(x).sample(fitting.SAMPLE_ROWS).x
-    np.testing.assert_array_equal(early, [jaxae.predict(reports[0].model, sample)])
+    np.testing.assert_array_equal(judged[1][0], jaxae.predict(reports[0].model, sample))
+    assert 0 <= judged[1][1] < 0.5
+
+    resumed, history = run(key, checkpoint=tmp_path)
+    assert history.steps == 256
+    np.testing.assert_array_equal(resumed.head.w, plain.head.w)
+    with pytest.raises(ValueError, match="from another run"):
+        run(jax.random.key(5), checkpoint=tmp_path)
+    assert len(judged) == 3  # neither ran its pilots again

@@ -5,6 +5,7 @@ import numpy as np
 from jaxae.core.pytrees import Scalar
 from jaxae.data import arrays
 from jaxae.data.arrays import Data
+from jaxae.methods.ladder import neighbours
 
 BATCH_SIZE, RATE = 256, 0.005
 STEPS_A_ROW, FEWEST_STEPS, MOST_STEPS = 0.5, 1000, 30_000
@@ -50,9 +51,6 @@ def weights(labels_a_class: float, overlap: Scalar = 0.0) -> dict[str, Scalar]:
 
 
 def overlap(z: Data, y: Data) -> Scalar:
-    """From 0, if the classes of these scaled rows lie apart, to 1. Rows may be repeated."""
-    xp, squares = arrays.namespace(z, y), (z**2).sum(1)
-    distances, differs = squares[:, None] + squares - 2 * z @ z.T, y[:, None] != y
-    nearest = xp.where(distances > 1e-4 * squares.mean(), distances, np.inf).argmin(1)
-    mixing = (y[nearest] != y).mean() / xp.maximum(differs.mean(), 1e-9)
+    """From 0, if the classes of these scaled rows lie apart, to 1."""
+    xp, mixing = arrays.namespace(z, y), neighbours.mixing(z, y)
     return xp.interp(mixing, np.array([APART, MIXED]), np.array([0.0, 1.0]))

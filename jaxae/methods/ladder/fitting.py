@@ -19,6 +19,7 @@ from jaxae.data.sources import Rows
 from jaxae.data.tables import Table
 from jaxae.inference import predict
 from jaxae.methods.ladder import defaults
+from jaxae.methods.ladder.neighbours import ratio_cut
 from jaxae.methods.ladder.network import Curve, Ladder, LadderLoss, Lateral
 from jaxae.methods.ladder.scaling import scaling_of
 from jaxae.solvers.adam import Adam
@@ -26,7 +27,7 @@ from jaxae.solvers.averaged import Averaged, overridden
 from jaxae.solvers.optax import as_solver
 from jaxae.training import objectives
 from jaxae.training.history import History, Report
-from jaxae.training.pilots import typical_key
+from jaxae.training.pilots import best_key
 from jaxae.training.trainers import AnySolver, Keywords, fit
 
 SAMPLE_ROWS, KNOWN_ROWS = 4096, 512
@@ -98,14 +99,14 @@ def fit_ladder(
         model, history = fit(key, start, labelled, loss, solver, unlabelled=others, **keywords)
         return cast(Classifier, model), history
 
-    def early_guesses(key: Array) -> Array:
+    def early_cut(key: Array) -> float:
         mesh, progress = keywords.get("mesh"), keywords.get("progress")
         pilot, _ = trained(key, callback=_has_settled, mesh=mesh, progress=progress)
-        return predict(pilot, sample)
+        return ratio_cut(np.asarray(scaling(sample)), np.asarray(predict(pilot, sample)), classes)  # type: ignore[arg-type]
 
     repeats = isinstance(labelled, Table) and isinstance(others, Table)
     if repeats and defaults.needs_pilots(labels_a_class, steps):
-        key = typical_key(key, early_guesses, (labelled, others, loss, solver))
+        key = best_key(key, early_cut, (labelled, others, loss, solver), keywords.get("checkpoint"))
     model, history = trained(key, **keywords)
     provenance.record(None, model, labelled.head)
     provenance.record(model, model, rows.head)
